@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+SOURCES := __init__.py cli.py analyze commands extract questions report schemas store study
+
+.PHONY: install demo test lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[extract,dev]"
+	touch $@
+
+demo: install
+	$(BIN)/cogex demo
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+# The repository's root is the package, and mypy and import-linter find packages by folder name.
+# So both run beside a folder named cogex that links to the sources.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/lint/cogex
+	ln -sf $(abspath $(SOURCES)) build/lint/cogex
+	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml cogex
+	cd build/lint && $(BIN)/lint-imports --config ../../pyproject.toml

@@ -1,0 +1,1 @@
+"""Everything that reads a store. Nothing here needs the model or torch."""

@@ -1,0 +1,1 @@
+"""The commands: parse, call, print. Each imports its work late, so that `--help` is instant."""

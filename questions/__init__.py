@@ -1,0 +1,1 @@
+"""Text in and out: question files, catalog downloads, templates and the reply parser."""

@@ -1,0 +1,1 @@
+"""The contract between stages: questions, settings, the store layout and errors."""

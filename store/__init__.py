@@ -1,0 +1,1 @@
+"""Write, open and check stores."""
