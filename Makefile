@@ -25,5 +25,5 @@ lint: install
 	$(BIN)/ruff format --check .
 	mkdir -p build/lint/cogex
 	ln -sf $(abspath $(SOURCES)) build/lint/cogex
-	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml cogex
+	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml --explicit-package-bases cogex
 	cd build/lint && $(BIN)/lint-imports --config ../../pyproject.toml
