@@ -103,7 +103,7 @@ class DataFlags:
                 catalogs=self.catalog,
                 options=self._options(),
             )
-            for source in list(sources) or [None]
+            for source in sources or (None,)
         ]
         names = [dataset.name for dataset in datasets]
         if twice := [name for name in names if names.count(name) > 1]:

@@ -34,10 +34,13 @@ def passage(question: Question) -> str:
 
 def split_at_random(questions: Sequence[Question], seed: int) -> list[Question]:
     """Divide into train and test. A passage's questions stay together, as do copies."""
-    units = [passage(q) for q in questions]
-    if len(set(units)) == 1:  # One context for all is an instruction, not a passage.
-        units = [""] * len(units)
-    keys = [_rank(seed, "split", u or wording(q)) for u, q in zip(units, questions, strict=True)]
+    stems = [" ".join(q.question.casefold().split()) for q in questions]
+    # A text that many questions share, such as "Which is true?", does not make them copies.
+    common = {s for s, n in Counter(stems).items() if not s or n > max(2, len(stems) / 20)}
+    keys = [
+        _rank(seed, "split", passage(q) or (wording(q) if stem in common else stem))
+        for q, stem in zip(questions, stems, strict=True)
+    ]
     sizes = Counter(keys)
     test, size = set(), 0
     for key in sorted(sizes)[: max(1, len(sizes) - 1)]:

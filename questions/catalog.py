@@ -1,0 +1,61 @@
+"""The datasets that cogex knows by name."""
+
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+
+from cogex.questions.decoding import decode, read_bytes
+from cogex.schemas.catalog import Catalog, Entry
+from cogex.schemas.errors import SettingsError
+
+
+def load_catalog(catalogs: Sequence[str | os.PathLike[str]] = ()) -> dict[str, Entry]:
+    """cogex's datasets and those of further `catalogs`. Of two with one name, the later wins."""
+    built_in = files("cogex").joinpath("data_catalog.yaml").read_text(encoding="utf-8")
+    entries = _parse(built_in, "data_catalog.yaml")
+    for path in map(Path, catalogs):
+        text = decode(read_bytes(path, f"the catalog {path}"), str(path), None)
+        for name, entry in _parse(text, str(path)).items():
+            if entry.source.path:
+                place = str(path.parent / Path(entry.source.path).expanduser())
+                source = entry.source.model_copy(update={"path": place})
+                entry = entry.model_copy(update={"source": source})
+            entries[name] = entry
+    return entries
+
+
+def _check_keys(node: yaml.Node | None, depth: int = 0) -> None:
+    """Refuse a repeated key, of which YAML would keep the last without a word."""
+    if isinstance(node, yaml.MappingNode) and depth < 3:
+        seen = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value!r} is given twice", key.start_mark
+                )
+            seen.add(str(key.value))
+            _check_keys(value, depth + 1)
+
+
+def _parse(text: str, label: str) -> dict[str, Entry]:
+    try:
+        _check_keys(yaml.compose(text, yaml.SafeLoader))
+        return dict(Catalog.model_validate(yaml.safe_load(text)).datasets)
+    except ValidationError as error:
+        faults = "; ".join(
+            f"{'.'.join(map(str, fault['loc'])) or 'the file'}: "
+            + fault["msg"].removeprefix("Value error, ")
+            for fault in error.errors()[:5]
+        )
+        raise SettingsError(
+            f"{label} is not a valid catalog. {faults}. docs/datasets.md gives the layout."
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{label}, line {mark.line + 1}" if mark else label
+        cause = getattr(error, "problem", error)
+        raise SettingsError(f"{where}: this is not valid YAML ({cause}).") from None
