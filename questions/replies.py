@@ -4,10 +4,18 @@ The parser sees the reply and the choices, never which choice is right.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cogex.questions.reply_text import ANNOUNCED, JOINER, Choices, Mention, before, spoken
+from cogex.questions.reply_text import (
+    ANNOUNCED,
+    JOINER,
+    PHRASE_END,
+    Choices,
+    Mention,
+    before,
+    spoken,
+)
 from cogex.questions.verdicts import parse_verdict
 
 __all__ = ["parse_answer", "parse_verdict"]
@@ -17,8 +25,8 @@ def parse_answer(response: str, choices: Sequence[str]) -> int | None:
     """The index, from 0, of the choice that `response` picks, or None if it is unreadable.
 
     The prompt may have labelled the choices "1." or "A.". A reply is unreadable when it names no
-    choice or several, or when its label and its text disagree. Text that several choices share
-    means the first of them.
+    choice or several. A choice's whole text outweighs a label that disagrees with it, and text that
+    several choices share means the first of them.
     """
     known = Choices(choices)
     reply = _Reply.read(_before_next_question(spoken(response), known), known)
@@ -34,6 +42,7 @@ class _Reply:
 
     text: str
     mentions: list[Mention]
+    known: Choices
 
     @classmethod
     def read(cls, text: str, known: Choices) -> "_Reply":
@@ -43,7 +52,7 @@ class _Reply:
                 last = lists.pop()
                 mention = replace(last, end=mention.end, choices=last.choices | mention.choices)
             lists.append(mention)
-        return cls(text, [mention for mention in lists if not _denied(text, mention)])
+        return cls(text, [mention for mention in lists if not _denied(text, mention)], known)
 
     def following(self, pattern: re.Pattern[str]) -> list[Mention]:
         """The mentions that come directly after `pattern`."""
@@ -53,16 +62,24 @@ class _Reply:
 # The rules, strongest first. Each gives the choices named, or nothing where it does not apply.
 # The first that applies decides, so a rule that finds several choices makes the reply unreadable.
 
-_FINAL = re.compile(r"(?:\b(?:final|actually|wait|correction)\b|最终)[^.\n]*\s*\Z", re.IGNORECASE)
+_FINAL = re.compile(
+    r"(?:\b(?:final|actually|wait|correction)\b|最终)[^.\n]*(?:answer|答案)[^.\n]*\s*\Z", re.I
+)
 _ENDORSED = re.compile(
-    r"[).]? ?(?:(?:is|would be|seems) (?:the )?(?:correct|right|best|answer)\b(?! (?:that|in|at) )"
+    r"[).]? ?(?:(?:is|would be|seems) (?:correct|(?:right|best)(?! \w)|the answer"
+    r"|the (?:correct|right|best|most likely) (?:answer|option|choice|one|cause|explanation))\b"
     r"|[-:(] ?correct\b|是?正确)",
     re.IGNORECASE,
 )
+_CONCLUDES = re.compile(r"\b(?:therefore|thus|hence|so),? (?:it is |it's )?(?:the )?\Z", re.I)
 _OPENS = re.compile(r"(?:(?:the|an?|it is|it's|I think) ){0,3}", re.IGNORECASE)
 _LINE_START = re.compile(r"\n\Z")
 _LINE_END = re.compile(r"[).!]{0,2}$", re.MULTILINE)
-_PHRASE_END = re.compile(r"\)?(?:$|[.,;:!]| [-(]| (?:because|since)\b)", re.MULTILINE)
+_REVIEW = re.compile(
+    r"step.by.step|\b(?:analy[sz]|evaluat|examin|look(?:ing)? at|go(?:ing)? through|consider|each"
+    r"|options|choices|from:|following)|分析",
+    re.IGNORECASE,
+)
 
 
 def _final_answer(reply: _Reply) -> frozenset[int]:
@@ -84,7 +101,7 @@ def _opening_answer(reply: _Reply) -> frozenset[int]:
     first = reply.mentions[0]
     if not _OPENS.fullmatch(reply.text, 0, first.start):
         return frozenset()
-    if not (first.labelled or _PHRASE_END.match(reply.text, first.end)):
+    if not (first.labelled or PHRASE_END.match(reply.text, first.end)):
         return frozenset()
     items = [
         m for m in reply.following(_LINE_START) if m.labelled or _LINE_END.match(reply.text, m.end)
@@ -92,13 +109,32 @@ def _opening_answer(reply: _Reply) -> frozenset[int]:
     return _named([first, *items])
 
 
+def _conclusion(reply: _Reply) -> frozenset[int]:
+    """The choice that ends the reply after "so" or "therefore"."""
+    return _named([m for m in reply.following(_CONCLUDES) if m.end >= len(reply.text) - 1])
+
+
 def _only_choice_named(reply: _Reply) -> frozenset[int]:
-    """Whatever the reply names anywhere."""
-    return _named(reply.mentions)
+    """Whatever the reply names anywhere, unless it has only begun to go through the choices."""
+    named = _named(reply.mentions)
+    if named == {0} and _REVIEW.search(reply.text, 0, reply.mentions[0].start):
+        lead = before(reply.text, reply.mentions[0].start)
+        if not re.search(r"\b(?:is|are|be)(?: the| an?)? \Z", lead):
+            return frozenset()
+    return named
+
+
+def _reworded_answer(reply: _Reply) -> frozenset[int]:
+    """A choice in nearly its own words, as the first sentence or what follows its last "is"."""
+    sentence = re.split(r"\n|[.!](?!\d)", reply.text[:300])[0]
+    phrase = re.split(r"\b(?:is|are)\b|:", sentence)[-1]
+    if "?" in sentence or _NEGATION_BEFORE.search(sentence.removesuffix(phrase)):
+        return frozenset()
+    return reply.known.reworded(phrase)
 
 
 _FIRM_RULES = (_final_answer, _stated_answer, _opening_answer)
-_RULES: tuple[Callable[[_Reply], frozenset[int]], ...] = (*_FIRM_RULES, _only_choice_named)
+_RULES = (*_FIRM_RULES, _conclusion, _only_choice_named, _reworded_answer)
 
 
 def _named(mentions: list[Mention]) -> frozenset[int]:
@@ -143,11 +179,13 @@ def _continues_list(text: str, last: Mention, mention: Mention) -> bool:
     return bool(re.fullmatch(r"\)?[.,;]?\s?", gap) and is_item and not _denied(text, mention))
 
 
+_INSTRUCTION = "Choose only one answer"
 _NEXT_QUESTION = re.compile(
     r"(?P<heading>(?:\bQuestion|\bQ|问题) ?\d{0,3}:)"
     r"|(?P<asked>\?)\s{0,3}\(?[A1][.)] ?(?=[^?]{0,300}?\s\(?[B2][.)]|[^\n]{0,300}\Z)"
-    r"|\n\(?A[.)] ?(?=[^\n]{0,300}\n{1,2}\(?B[.)])"
-    r"|(?P<instruction>Choose only one answer)"
+    r"|(?P<list>(?:\A|\n)\(?A[.)]) ?(?=[^\n]{0,300}\n{1,2}\(?B[.)])"
+    r"|(?P<open>\?)\s{1,3}Answer:"
+    rf"|(?P<instruction>{_INSTRUCTION})"
 )
 
 
@@ -157,14 +195,15 @@ def _before_next_question(text: str, known: Choices) -> str:
     if match is None:
         return text
     head = text[: match.start()].rstrip()
-    if match["asked"]:  # The question's own words may name a choice.
+    if match["asked"] or match["open"]:  # The question's own words may name a choice.
         head = head[: max(head.rfind("\n"), head.rfind(". "), 0)]
-    if match["heading"] or match["instruction"]:
-        invented = False
+    # A reply may also repeat the real question, or go through the real choices.
+    real = known.listed_in(text[match.start() :] if not match["instruction"] else head)
+    if real and match["list"]:
+        return text
+    if match["instruction"]:
+        is_question = re.search(r"\s[B2][.)]", head) is not None
     else:
-        first_option = known.text_at(text, match.end())
-        if first_option and not match["asked"]:  # The reply is going through the real choices.
-            return text
-        invented = bool(match["asked"]) and first_option is None
+        is_question = bool(match["heading"] or match["asked"]) or _INSTRUCTION in text
     answered = any(len(rule(_Reply.read(head, known))) == 1 for rule in _FIRM_RULES)
-    return head if answered or invented else text
+    return head if answered or (is_question and not real) else text

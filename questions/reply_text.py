@@ -6,28 +6,39 @@ Every pattern here looks at a bounded stretch of text, so time is linear in the 
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _HAN = "\u3400-\u9fff"
 # A letter or digit of a script that puts spaces between its words.
 ALNUM = rf"[^\W_{_HAN}]"
 _TOKEN = re.compile(rf"{ALNUM}+|\S")
-_WORD = re.compile(rf"{ALNUM}+|[{_HAN}]")
+_WORD = re.compile(rf"-?\d+(?:\.\d+)?|{ALNUM}+|[{_HAN}+<>=/%]")
 _MARKUP = re.compile(
     r"(?<!\d)\*|\*(?!\d)|[`$\"“”「」]|(?<!\w)['_]{1,3}|['_]{1,3}(?!\w)|\\[()\[\]]"
     r"|</?(?:b|i|p|em|strong|answer)>|^ ?(?:#{1,6}|[->•]) ",
     re.MULTILINE,
 )
+_UNITS = {
+    "meter": "m", "centimeter": "cm", "millimeter": "mm", "kilometer": "km", "gram": "g",
+    "kilogram": "kg", "liter": "L", "milliliter": "mL", "second": "s", "percent": "%",
+}  # fmt: skip
 _PUNCTUATION = str.maketrans("。’‘−–—", ".''---")
 
 
 def plain(text: str) -> str:
-    """`text` without markup, full-width characters or runs of spaces."""
+    """`text` without markup, full-width characters or runs of spaces, and with short units."""
     text = unicodedata.normalize("NFKC", text).translate(_PUNCTUATION)
     text = re.sub(r"\\(?:text|math)[a-z]{0,4}\{([^{}]{0,300})\}", r"\1", text)
     text = re.sub(r"\\boxed\{((?:[^{}]|\{[^{}]{0,50}\}){0,300})\}", r"\nfinal answer: \1\n", text)
     text = _MARKUP.sub("", re.sub(r"[^\S\n]+", " ", text))
+    text = re.sub(r"(?<=\d) ?([a-z]{1,12}\b|%)", _abbreviated, text)
     return "\n".join(" ".join(line.split()) for line in text.split("\n")).strip()
+
+
+def _abbreviated(match: re.Match[str]) -> str:
+    word = match[1].removesuffix("s").replace("tre", "ter") or match[1]
+    unit = _UNITS.get(word, word)
+    return f" {unit}" if unit in _UNITS.values() else match[0]
 
 
 def spoken(response: str) -> str:
@@ -49,6 +60,7 @@ class Mention:
     end: int
     choices: frozenset[int]
     labelled: bool = False
+    partial: bool = False  # Only the start of the choice's text, or a number without its unit.
 
 
 # Words that announce an answer. Each pattern is searched for in the text before a mention.
@@ -56,48 +68,60 @@ ANNOUNCED = re.compile(
     r"(?:\b(?:answer|choice|option|(?:correct|right|best) \w+)(?: to [^.\n]{1,40}?| here)?"
     r"(?:(?: is| (?:would|should|must|will) be)\b[:,]?| ?[:=-])"
     r"|\b(?:I|I'd|I'll|we)(?: would| will)? (?:choose|chose|pick|select|say|go with):?"
+    r"|one answer directly[.:]"
     r"|(?:答案|选项)(?:应该?)?(?:[是为]:?|:)|选择?:?)"
-    r"(?:\s{0,3}(?:the|an?|therefore|clearly|probably|most likely|that|actually)\b,?){0,2}\s{0,3}\Z",
+    r"(?:\s{0,3}(?:the|an?|therefore|clearly|probably|most likely|that|actually|number)\b,?){0,2}"
+    r"\s{0,3}\Z",
     re.IGNORECASE,
 )
+PHRASE_END = re.compile(r"\)?(?:$|[.,;:!]| [-(]| (?:because|since)\b)", re.MULTILINE)
 JOINER = re.compile(
     r"[.,]? ?(?:[,/&、;和或与]|或者|and/or|and|n?or) ?(?:(?:maybe|the|an?) )?", re.I
 )
-_NEW_SENTENCE = re.compile(r"(?:\n|[.!?] |(?<!\d)[.!?])(?:(?:so|both|either|maybe),? )?\Z", re.I)
-_AFTER_VERB = re.compile(r"(?:\b(?:is|be|it's|think)|[:是]) ?\Z")
+_NEW_SENTENCE = re.compile(
+    r"(?:\n|[.!?] |(?<!\d)[.!?])(?:(?:so|therefore|thus|hence|both|either|maybe),? )?\Z", re.I
+)
+_AFTER_VERB = re.compile(r"(?:\b(?:is|be|it's|think|answer|choose)|[:是]) ?\Z", re.IGNORECASE)
 
 _LABEL = re.compile(
     rf"(?P<noun>(?i:option|choice|选项) ?#?|#)?(?P<bracket>[(\[])?"
     rf"(?P<label>[A-Za-z]|[0-9]{{1,3}})(?!{ALNUM}|'|\.[A-Za-z]\.)"
     r"(?P<closer>[)\]])?(?P<mark>[.:、]| - |,(?!\d))? ?"
 )
-_ORDINALS = ("first", "second", "third", "fourth", "fifth"), tuple("一二三四五")
+_ORDINALS = {
+    word: index
+    for words in ("first second third fourth fifth", "一 二 三 四 五", "1 2 3 4 5")
+    for index, word in enumerate(words.split())
+}
 _ORDINAL = re.compile(
-    rf"({'|'.join(_ORDINALS[0])}) (?:option|choice|answer|one)\b|第([一二三四五1-9])[个项](?:选项)?",
-    re.IGNORECASE,
+    r"(?ai:(first|second|third|fourth|fifth) (?:option|choice|answer|one))\b"
+    r"|第([一二三四五1-5])[个项](?:选项)?"
 )
 # What may follow a label or a one-letter choice without making it a word or a quantity.
 _STANDS_ALONE = re.compile(
-    rf"$|[.,:/](?!\d)|[;!?)、]| ?(?:\(|[是和或与]|选项|正确|错误|不)| - (?!\d)"
-    rf"| (?:is|and|n?or|because|since|as|seems|would)(?!{ALNUM})",
+    rf"$|[.,:/](?!\d)|[;!?)、}}]| ?(?:\(|[是和或与]|选项|正确|错误|不)| - (?!\d)"
+    rf"| (?:is|are|and|n?or|because|since|as|seems|would)(?!{ALNUM})",
     re.MULTILINE,
 )
-_EXPLAINS = re.compile(r"$|because|since|this|that|it\b|explanation|reason|因为|解析", re.I | re.M)
-_INSIDE_A_WORD = re.compile(rf"(?:\d[.,/:]|(?<!\w)[-.])(?=\d)|{ALNUM}['-](?={ALNUM})")
+_DECIMAL = re.compile(r"\d+[.:]\d+(?![.]?\d)")  # "2.5", but not the label in "2.11.75".
+_EXPLAINS = re.compile(r"$|because|since|(?:this|that|it) is|explanation|因为|解析", re.I | re.M)
+_INSIDE_A_WORD = re.compile(
+    rf"(?:(?<=\d[.,/:])|(?<=-)|(?<=(?<!\S)\.))\d|(?<={ALNUM}['-]){ALNUM}|(?<=\b[A-Z]\.)[A-Z]\."
+)
 _WORD_GOES_ON = re.compile(rf"(?<={ALNUM})(?:{ALNUM}|-{ALNUM})|(?<=\d)[.,/:]\d")
-_COMMON_WORDS = frozenset(
-    re.findall(
-        r"\w+",
-        "a an the of to in on at by for from with and or as is are was were be been it its they "
-        "their this that these there has have do does will can i no yes not none all both one so",
-    )
+_NEGATIONS = ("no", "not", "non", "never", "cannot", "t", "without", "不", "没", "无", "非")
+_FILLERS = re.compile(r"an?|the|of|to|is|are|its?|s")
+_COMMON_WORDS = re.compile(
+    rf"{_FILLERS.pattern}|in|on|at|by|for|from|with|and|or|as|was|were|be|they|their|this|that|has"
+    r"|have|do|does|will|can|yes|no|not|none|all|both|one|so|[a-z]",
+    re.IGNORECASE,
 )
 
 
-def content_words(text: str) -> set[str]:
-    """The words of `text` that carry meaning, cut to a rough stem."""
-    words = set(_WORD.findall(text.lower())) - _COMMON_WORDS
-    return {re.sub(r"(?<=\w{3})(?:ing|ed|es|e|s)$", "", word) for word in words}
+def _stems(text: str) -> list[str]:
+    """The words of `text` in order, without fillers or endings."""
+    words = [word for word in _WORD.findall(text.lower()) if not _FILLERS.fullmatch(word)]
+    return [re.sub(r"(?<=\w{3})(?:(?<=at)ion(?:al)?|ing|ed|es|e|s)$", "", word) for word in words]
 
 
 class Choices:
@@ -108,9 +132,12 @@ class Choices:
         # Case is ignored, unless it is all that tells two choices apart ("Bb" and "bb").
         self._cased = len({text.lower() for text in texts}) < len(set(texts))
         self.texts = [self._fold(text) for text in texts]
-        self._words = [content_words(text) for text in texts]
+        self._stems = [_stems(text) for text in texts]
         self._forms = [
-            (index, *form) for index, text in enumerate(self.texts) for form in _forms(text)
+            (index, form, weak)
+            for index, text in enumerate(self.texts)
+            for form, weak in _forms(text)
+            if form == text or form not in self.texts
         ]
         self._longest = max(map(len, self.texts), default=0)
 
@@ -119,83 +146,104 @@ class Choices:
         end = 0
         for token in _TOKEN.finditer(text):
             at = token.start()
-            if at < end or any(_INSIDE_A_WORD.match(text, at - n) for n in (2,) if at >= n):
+            if at < end or _INSIDE_A_WORD.match(text, at):
                 continue
             in_list = 0 < end <= at <= end + 16 and (
                 not text[end:at].strip(" .") or JOINER.fullmatch(text, end, at) is not None
             )
-            found = [self.text_at(text, at), self._label_at(text, at, in_list)]
+            found = [self._text_at(text, at), self._label_at(text, at, in_list)]
             if mention := _longest([m for m in (*found, self._ordinal_at(text, at)) if m]):
                 end = mention.end
                 yield mention
 
-    def text_at(self, text: str, at: int, after_label: bool = False) -> Mention | None:
+    def _text_at(self, text: str, at: int, after_label: bool = False) -> Mention | None:
         """The choice whose text starts at `at`, whole or cut off by the end of the reply."""
         rest = self._fold(text[at : at + self._longest + 2])
+        could_be_cut_off = (
+            at + len(rest) == len(text)
+            and rest not in self.texts
+            and (len(rest) > 1 if after_label else len(_stems(rest)) >= 3)
+        )
         found = []
         for index, form, weak in self._forms:
             end = at + len(form)
             if rest.startswith(form):
-                alone = _STANDS_ALONE.match(text, end)
+                # After a label, a number needs no unit and may have it spelt another way.
+                alone = _STANDS_ALONE.match(text, end) or (after_label and form[-1].isdigit())
                 if not _WORD_GOES_ON.match(text, end) and (alone or not weak):
-                    found.append(Mention(at, end, frozenset({index})))
-            elif rest and form.startswith(rest) and (after_label or _telling(rest)):
-                # A whole choice of the same length comes first: "water" is not "water vapour".
-                if rest not in self.texts:
-                    found.append(Mention(at, len(text), frozenset({index})))
+                    found.append(Mention(at, end, frozenset({index}), partial=weak))
+            elif could_be_cut_off and form.startswith(rest):
+                found.append(Mention(at, len(text), frozenset({index}), partial=True))
         return _longest(found)
 
+    def listed_in(self, text: str) -> bool:
+        """Whether `text` spells out the first two choices, as a repeat of the prompt would."""
+        return all(choice in self._fold(text) for choice in self.texts[:2])
+
+    def reworded(self, phrase: str) -> frozenset[int]:
+        """The choices that hold all the words of `phrase` in order, and not many more."""
+        said = _stems(phrase)
+        holders = [i for i, own in enumerate(self._stems) if _in_order(said, own)]
+        if any(len(said) * 3 >= len(self._stems[i]) * 2 > 0 for i in holders):
+            return frozenset(holders)
+        return frozenset()
+
     def _label_at(self, text: str, at: int, in_list: bool) -> Mention | None:
+        """The label at `at`, with the choice's text if that follows."""
         match = _LABEL.match(text, at)
         if match is None:
             return None
         label, rest = match["label"], match.end()
-        numbered = label.isdigit()
-        index = int(label) - 1 if numbered else ord(label.upper()) - ord("A")
+        index = int(label) - 1 if label.isdigit() else ord(label.upper()) - ord("A")
         if not 0 <= index < len(self.texts):
             return None
         lead = before(text, at)
-        explicit = bool(match["noun"] or (match["closer"] and not lead[-1].isalnum()))
-        placed = explicit or in_list or _NEW_SENTENCE.search(lead) or ANNOUNCED.search(lead)
-        if not placed and not _AFTER_VERB.search(lead):
+        announced = bool(match["noun"] or ANNOUNCED.search(lead))
+        placed = announced or in_list or _NEW_SENTENCE.search(lead)
+        bracketed = match["closer"] and not lead[-1].isalnum()
+        if not (placed or bracketed or _AFTER_VERB.search(lead)):
             return None
-        marked = explicit or match["mark"]
-        decimal = numbered and re.match(r"[.:]\d", text[match.end("label") : rest + 1])
-        named = self.text_at(text, rest + text.startswith("(", rest), after_label=bool(marked))
+        marked = bool(match["closer"] or match["mark"])
+        named = self._text_at(text, rest + text.startswith("(", rest), after_label=marked)
         if named and index in named.choices:
             return Mention(at, named.end, frozenset({index}), labelled=True)
-        if decimal:
+        if _DECIMAL.match(text, match.start("label")):
             return None
-        if named and (marked or (label.isupper() and label not in "AI")):
-            return Mention(at, named.end, named.choices | {index}, labelled=True)
+        if named and (marked or match["noun"] or label in "BCDEFGH"):
+            # A choice spelt out in full outweighs its label. Anything less could mean either.
+            whole = not named.partial and match["mark"] != "," and PHRASE_END.match(text, named.end)
+            choices = named.choices if whole else named.choices | {index}
+            return Mention(at, named.end, choices, labelled=True)
+
         end = match.end("closer" if match["closer"] else "label")
-        if not explicit and not (_STANDS_ALONE.match(text, end) and (placed or label.isupper())):
+        if bracketed:
+            is_label = bool(placed or _AFTER_VERB.search(lead) or PHRASE_END.match(text, end))
+        else:
+            alone = _STANDS_ALONE.match(text, end)
+            is_label = bool(match["noun"] or (alone and (placed or label.isupper())))
+        if not is_label:
             return None
-        if (match["mark"] or match["closer"]) and not _EXPLAINS.match(text, rest):
-            # Other words follow: a paraphrase, another choice, or the step of a numbered list.
-            closest = self._closest(re.split(r"[\n.]", text[rest : rest + 200])[0])
-            if closest and index not in closest:
-                return Mention(at, end, closest | {index}, labelled=True)
-            if not closest and numbered and not match["noun"] and not ANNOUNCED.search(lead):
-                return None
-        return Mention(at, end, frozenset({index}), labelled=True)
+        if not marked or _EXPLAINS.match(text, rest):
+            return Mention(at, end, frozenset({index}), labelled=True)
+
+        # Other words follow: a paraphrase, a reason, or an item of some other list.
+        closest = self._closest(re.split(r"[\n.]", text[rest : rest + 200])[0])
+        if not (closest or announced) and (label.isdigit() or _in_lettered_list(text, at, label)):
+            return None
+        choices = frozenset({index}) if index in closest else closest | {index}
+        return Mention(at, end, choices, labelled=True)
 
     def _ordinal_at(self, text: str, at: int) -> Mention | None:
         match = _ORDINAL.match(text, at)
-        if match is None:
-            return None
-        word = (match[1] or match[2]).casefold()
-        index = next((o.index(word) for o in _ORDINALS if word in o), None)
-        index = int(word) - 1 if index is None else index
-        if index >= len(self.texts):
-            return None
-        return Mention(at, match.end(), frozenset({index}), labelled=True)
+        if match and (index := _ORDINALS[(match[1] or match[2]).lower()]) < len(self.texts):
+            return Mention(at, match.end(), frozenset({index}), labelled=True)
+        return None
 
     def _closest(self, text: str) -> frozenset[int]:
-        """The choices that have the largest share of their words in `text`, if any has some."""
-        words = content_words(text)
-        shares = [len(words & own) / max(len(own), 1) for own in self._words]
-        return frozenset(i for i, share in enumerate(shares) if share == max(shares) > 0)
+        """The choices with the largest share of their words in `text`, if that is half or more."""
+        said = set(_stems(text))
+        shares = [len(said.intersection(own)) / max(len(set(own)), 1) for own in self._stems]
+        return frozenset(i for i, share in enumerate(shares) if share == max(shares) >= 0.5)
 
     def _fold(self, text: str) -> str:
         # "İ" alone gets longer in lower case, which would shift every offset.
@@ -205,16 +253,30 @@ class Choices:
 def _forms(text: str) -> Iterator[tuple[str, bool]]:
     """The spellings of a choice, each with whether it counts only where it stands alone."""
     if text:
-        yield text, text.lower() in _COMMON_WORDS or re.fullmatch(r"[A-Za-z]", text) is not None
+        yield text, _COMMON_WORDS.fullmatch(text) is not None
     if without_article := re.fullmatch(r"(?i:the|an?) (?!and |or |only)(.{3,})", text):
-        yield without_article[1], without_article[1] in _COMMON_WORDS
+        text = without_article[1]
+        yield text, _COMMON_WORDS.fullmatch(text) is not None
+    if re.search(r"[a-z]{4}$", text):
+        yield text.removesuffix("s") if text.endswith("s") else text + "s", len(text) < 5
     if without_unit := re.fullmatch(r"(-?\d[\d.,]*) ?[^\d\s.,][^\d\s]*", text):
         yield without_unit[1], True
 
 
-def _telling(start: str) -> bool:
-    """Whether the start of a choice is too long to end a reply by accident."""
-    return len(content_words(start)) >= 3
+def _in_lettered_list(text: str, at: int, letter: str) -> bool:
+    """Whether the letter before or after this one labels an item nearby."""
+    previous, following = (rf"(?<!\S)\(?{re.escape(chr(ord(letter) + n))}[.)] " for n in (-1, 1))
+    return bool(
+        re.search(previous, text[max(at - 200, 0) : at])
+        or re.search(following, text[at : at + 200])
+    )
+
+
+def _in_order(words: list[str], within: list[str]) -> bool:
+    """Whether `words` is `within` with some words left out, none of them a negation."""
+    remaining = iter(within)
+    left_out = set(within) - set(words)
+    return all(word in remaining for word in words) and left_out.isdisjoint(_NEGATIONS)
 
 
 def _longest(mentions: list[Mention]) -> Mention | None:
@@ -224,4 +286,4 @@ def _longest(mentions: list[Mention]) -> Mention | None:
     end = max(mention.end for mention in mentions)
     tied = [mention for mention in mentions if mention.end == end]
     choices = frozenset().union(*(mention.choices for mention in tied))
-    return Mention(tied[0].start, end, choices, any(mention.labelled for mention in tied))
+    return replace(tied[0], choices=choices, labelled=any(mention.labelled for mention in tied))

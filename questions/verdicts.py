@@ -15,11 +15,16 @@ _VERDICT = re.compile(
     rf"|(?<![a-z-])(?:{_NO})(?![a-z-])|{_CHINESE_NO})"
 )
 _EITHER = rf"(?:{_YES}|{_NO}|not correct|not|不?正确|错误|不?对|错|是|否)"
-_ECHO = re.compile(rf"{_EITHER}(?: or | ?/ ?|还是|或者?|与){_EITHER}|是否正确|对不对|对错")
+_ECHO = re.compile(
+    rf"{_EITHER}(?: or | ?/ ?|还是|或者?|与){_EITHER}|是否正确|对不对|对错"
+    rf"|(?:{_YES}),?\s(?:\(?[b2][.)] ?)?(?:{_NO})(?=\.?$)",
+    re.MULTILINE,
+)
 _NEXT_QUESTION = re.compile(r"consider the correctness|\bquestion ?\d{0,3}:|\nq:|问题:")
 # A verdict ends its phrase, unlike "the correct answer is", "no idea" or "right angle".
 _ENDS_PHRASE = re.compile(
-    r"(?:的|了| answer| statement)?(?:$|[.,;!)]| [-(]| (?:because|since|as|and|but)\b)|:",
+    r"(?:的|了| answer| statement)?(?:$|[.,;!)]| [-(]"
+    r"| (?:because|since|as|and|but|it|in this|according|based)\b)|:",
     re.MULTILINE,
 )
 _STARTS_PHRASE = re.compile(
