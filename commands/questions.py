@@ -43,4 +43,7 @@ def datasets(catalog: tuple[str, ...], as_json: bool) -> None:
     table = Table(Column("name", no_wrap=True), "what", "splits", "licence", box=None)
     for name, entry in entries.items():
         table.add_row(name, entry.description, ", ".join(entry.splits), entry.licence)
-    Console(markup=False, emoji=False).print(table)
+    console = Console(markup=False, emoji=False)
+    with console.capture() as capture:
+        console.print(table)
+    click.echo(capture.get().encode(console.encoding, "replace"), nl=False)

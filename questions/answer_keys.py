@@ -11,7 +11,17 @@ from collections.abc import Sequence
 from string import ascii_lowercase
 
 from cogex.questions.drafts import Draft
-from cogex.questions.records import BadRowError, Tally, listed, plain, shown, truth, unpack_cell
+from cogex.questions.records import (
+    BadRowError,
+    Tally,
+    counted,
+    fold,
+    listed,
+    plain,
+    shown,
+    truth,
+    unpack_cell,
+)
 from cogex.schemas.errors import QuestionsError
 
 Readings = dict[str, frozenset[int]]
@@ -22,14 +32,14 @@ _WAYS = {
     "label": "a choice's label",
     "letter": "a letter",
     "text": "a choice's text",
-    "from-0": "counted from 0",
-    "from-1": "counted from 1",
+    "from-0": "a number from 0",
+    "from-1": "a number from 1",
 }
 _PREFIX = re.compile(
     r"^(?:(?:correct )?answer|答案)\s*:\s*|^(?:option|choice) (?=\w$)", re.IGNORECASE
 )
 _BETWEEN = re.compile(r"(?:[,;|/&、\s]|\band\b)+")
-_NUMBER = re.compile(r"[0-9]{1,4}(?:[.,]0+)?")
+_NUMBER = re.compile(r"[0-9]{1,4}(?:\.0+|,00?)?")
 _LABEL_AND_TEXT = re.compile(r"\(?(\w)[.):、]\s*(.+)", re.DOTALL)
 
 
@@ -64,13 +74,18 @@ def settle_answers(
             draft.correct = [i in picked for i in range(len(draft.choices))]
             continue
         bad.add(draft.number)
-        how = f" as {_WAYS[way]}".replace(" as counted", ", counted") if way else ""
-        tally.reject(
-            draft.where,
-            f"the answer {shown(draft.answer)}{how} names none of the {len(draft.choices)} "
-            f"choices ({listed(draft.choices)})",
-        )
+        tally.reject(draft.where, _fault(draft, readings, way))
     return [draft for draft in drafts if draft.number not in bad], way
+
+
+def _fault(draft: Draft, readings: Readings, way: str | None) -> str:
+    answer, size = shown(draft.answer), len(draft.choices)
+    if "flags" in readings:
+        return "no choice is marked correct; use null where the answer is unknown"
+    if isinstance(draft.answer, list) and {"true", "false"} >= set(draft.answer):
+        return f"the answer has {counted(len(draft.answer), 'flag')} for {size} choices"
+    how = f", read as {_WAYS[way]}," if way else ""
+    return f"the answer {answer}{how} names none of the {size} choices ({listed(draft.choices)})"
 
 
 def _elect(rows: list[tuple[Draft, Readings]]) -> str | None:
@@ -104,10 +119,6 @@ def _elect(rows: list[tuple[Draft, Readings]]) -> str | None:
     return best[0]
 
 
-def _fold(text: str) -> str:
-    return " ".join(text.casefold().split())
-
-
 def _readings(draft: Draft, forced: str | None) -> Readings:
     answer, choices, readings = draft.answer, draft.choices, {}
     if isinstance(answer, str):
@@ -124,7 +135,11 @@ def _readings(draft: Draft, forced: str | None) -> Readings:
         readings["text"] = picked
 
     marks = _marks(answer, choices, draft.labels)
-    if len(marks) == len(choices) and forced in (None, "flags"):
+    if (
+        len(marks) == len(choices)
+        and forced in (None, "flags")
+        and not (picked and len(picked) == 1)
+    ):
         flags = [truth(mark) for mark in marks]
         if None not in flags:
             return {"flags": frozenset(i for i, flag in enumerate(flags) if flag)}
@@ -158,8 +173,8 @@ def _by_text(answers: list[str], choices: list[str]) -> frozenset[int]:
         if answer in choices:
             picked.add(choices.index(answer))
             continue
-        folded = _fold(answer)
-        close = {choice: i for i, choice in enumerate(choices) if _fold(choice) == folded}
+        folded = fold(answer)
+        close = {choice: i for i, choice in enumerate(choices) if fold(choice) == folded}
         if len(close) != 1:
             return frozenset()
         picked.update(close.values())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from cogex.questions.drafts import Draft
-from cogex.questions.records import counted, listed
+from cogex.questions.records import counted, fold, listed
 from cogex.questions.sampling import passage, wording
 from cogex.schemas.questions import SPLITS, Question
 
@@ -86,5 +86,5 @@ def _warn_of_overlap(name: str, questions: Sequence[Question]) -> None:
 
 
 def _stem(question: Question) -> str:
-    text = " ".join(question.question.casefold().split())
+    text = fold(question.question)
     return text and f"{passage(question)}\0{text}"

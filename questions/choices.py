@@ -12,6 +12,7 @@ _TEXT_KEYS = ("text", "choices", "choice", "option", "content", "answer", "value
 _LABEL_KEYS = ("label", "labels", "key", "letter", "id")
 _FLAG_KEYS = ("correct", "iscorrect")
 _ORDERS = (list(ascii_uppercase), list(ascii_lowercase), [str(n + 1) for n in range(MAX_CHOICES)])
+_LABEL = re.compile(r"(?:option|choice|answer|opt|op|ans|alternative|选项)?([a-z]|[0-9]+)")
 _MARK = r"([A-Za-z]|[1-9][0-9]?)"
 _START = r"(?<![^\s。？！；，?])"
 # "1.5", "1:30" and "A.D." start with no label.
@@ -34,22 +35,22 @@ class Choices:
     flags: list[bool] | None = None
 
 
-def read_choices(value: object, separator: str | None, answered: bool, tally: Tally) -> Choices:
-    """The choices in one field. `answered` says that another field gives the answer."""
+def read_choices(value: object, separator: str | None, tally: Tally) -> Choices:
+    """The choices in one field."""
     value = unpack_cell(value)
     if isinstance(value, dict):
-        return _from_mapping(value, answered)
+        return _from_mapping(value)
     if isinstance(value, list):
         check_count(len(value))
         if value and all(isinstance(item, dict) for item in value):
             keys = dict.fromkeys(key for item in value for key in item)
             if _pick(keys, _TEXT_KEYS) is None:  # [{"A": "..."}, {"B": "..."}]
-                return _from_mapping({k: v for item in value for k, v in item.items()}, answered)
+                return _from_mapping({k: v for item in value for k, v in item.items()})
             return _from_columns({key: [item.get(key) for item in value] for key in keys})
         if value and all(isinstance(item, list | tuple) and len(item) == 2 for item in value):
             pairs = {text(key, "a choice's label"): item for key, item in value}
             if len(pairs) == len(value):
-                return _from_mapping(pairs, answered)
+                return _from_mapping(pairs)
         return Choices(as_texts(value))
     cell = text(value, "the choices field")
     if not separator and (found := split_inline(cell)) and not found[0]:
@@ -73,21 +74,44 @@ def check_count(count: int) -> None:
         raise BadRowError(f"there are {count} choices, more than the limit of {MAX_CHOICES}")
 
 
+def _flags(values: list[Any]) -> list[bool] | None:
+    """The values as flags, if each is true, false, 1 or 0. Null is false."""
+    if all(
+        str(v).lower() in ("true", "false", "1", "0", "1.0", "0.0") or v is None for v in values
+    ):
+        return (
+            [bool(truth(value)) for value in values] if any(v is not None for v in values) else None
+        )
+    return None
+
+
+def from_named(mapping: dict[str, Any]) -> Choices:
+    """Choices under names such as A, "Option B" or choice3.
+
+    A letter labels its choice. A number after a word does not say where answers count from.
+    """
+    ends = [match[1] for key in mapping if (match := _LABEL.fullmatch(plain(key)))]
+    lettered = len(ends) == len(mapping) and all(map(str.isalpha, ends))
+    return Choices(as_texts(list(mapping.values())), ends if lettered else list(mapping))
+
+
 def _pick(mapping: dict[str, Any], names: tuple[str, ...]) -> str | None:
     keys = {plain(key): key for key in mapping}
     return next((keys[name] for name in names if name in keys), None)
 
 
-def _from_mapping(mapping: dict[str, Any], answered: bool) -> Choices:
+def _from_mapping(mapping: dict[str, Any]) -> Choices:
     check_count(len(mapping))
     if (key := _pick(mapping, _TEXT_KEYS)) and isinstance(mapping[key], list):
         return _from_columns(mapping)
-    flags = {key: truth(value) for key, value in mapping.items() if value is not None}
-    short = all(len(plain(key)) <= 1 for key in mapping)
-    if not answered and not short and None not in flags.values():  # {"text": 1, "other": 0}
-        return Choices(as_texts(list(flags)), flags=list(map(bool, flags.values())))
-    labels = sorted(mapping, key=plain) if short else list(mapping)
-    return Choices(as_texts([mapping[label] for label in labels]), labels)
+    ends = {match[1]: key for key in mapping if (match := _LABEL.fullmatch(plain(key)))}
+    for order in (_ORDERS[1], _ORDERS[2], ["0", *_ORDERS[2]]):
+        if len(ends) == len(mapping) and set(ends) == set(order[: len(ends)]):
+            return from_named({ends[end]: mapping[ends[end]] for end in order[: len(ends)]})
+    given = {key: value for key, value in mapping.items() if value is not None}
+    if flags := _flags(list(given.values())):  # {"a choice": 1, "another": 0}
+        return Choices(as_texts(list(given)), flags=flags)
+    return from_named(mapping)
 
 
 def _from_columns(columns: dict[str, Any]) -> Choices:
@@ -97,16 +121,14 @@ def _from_columns(columns: dict[str, Any]) -> Choices:
         column = columns[key]
         if not isinstance(column, list) or len(column) != len(choices.texts):
             raise BadRowError(f"{shown(key)} needs one item for each of the choices")
-        flags = [item is not None and truth(item) for item in column]
-        if plain(key) in _FLAG_KEYS and None in flags:
-            raise BadRowError(f"{shown(key)} should be true or false, not {shown(column)}")
-        # The labels 0, 1 of two choices may be their names; an answer field then outranks them.
-        if None not in flags and (plain(key) in _FLAG_KEYS or None not in column):
-            choices.flags = list(map(bool, flags))
-        if plain(key) not in _FLAG_KEYS and len(set(labels := as_texts(column))) == len(column):
+        flags = None if plain(key) in ("key", "letter", "id") else _flags(column)
+        choices.flags = flags or choices.flags
+        if plain(key) in _LABEL_KEYS and len(set(labels := as_texts(column))) == len(column):
             choices.labels = labels
-        elif plain(key) not in _FLAG_KEYS and choices.flags is None and any(column):
-            raise BadRowError(f"two choices have the same label: {shown(column)}")
+        elif not flags and any(column):
+            raise BadRowError(
+                f"{shown(key)} is neither labels that differ nor flags: {shown(column)}"
+            )
     return choices
 
 

@@ -62,9 +62,10 @@ def decode(content: bytes, label: str, encoding: str | None) -> str:
     encoding = next((name for mark, name in _MARKS if content.startswith(mark)), encoding)
     if encoding is None and b"\0" in (head := content[:4096]):
         even, odd = head[0::2].count(0), head[1::2].count(0)
-        if min(even, odd) * 4 > max(even, odd) or even + odd < len(head) / 50:
+        if min(even, odd) * 4 > max(even, odd) or even + odd < max(4, len(head) / 50):
+            line = head.count(b"\n", 0, head.index(0)) + 1
             raise QuestionsError(
-                f"{label} holds NUL bytes, so it is damaged or is not text. "
+                f"{label}, line {line} holds a NUL byte, so the file is damaged or is not text. "
                 "Save it again as UTF-8, or name its encoding with --encoding."
             )
         encoding = "utf-16-be" if even > odd else "utf-16-le"

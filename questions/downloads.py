@@ -57,7 +57,7 @@ def fetch(name: str, entry: Entry, stack: ExitStack) -> list[DataFile]:
 def _opened(path: Path, name: PurePosixPath, origin: str, stack: ExitStack) -> list[DataFile]:
     if name.name.lower().endswith(ARCHIVES):
         return find_files(path, stack)
-    return [DataFile(path, name, f"{origin}/{name}", split_of(name, PurePosixPath()))]
+    return [DataFile(path, name, f"{origin}/{name}", split_of(name))]
 
 
 def _split(path: PurePosixPath, detected: str | None, entry: Entry) -> str | None:
@@ -216,7 +216,7 @@ def _select(name: str, entry: Entry, listing: list[str]) -> list[str]:
     data = [path for path in paths if is_data(path) and suffix(path) != ".txt"]
     data = [path for path in data if suffix(path) == ".parquet"] or data
     if data and entry.splits:
-        splits = {path: _split(path, split_of(path, PurePosixPath()), entry) for path in data}
+        splits = {path: _split(path, split_of(path), entry) for path in data}
         _check_splits(name, entry, set(splits.values()), list(map(str, data)))
         data = [path for path in data if splits[path]]
     if not (data := data or [path for path in paths if path.name.lower().endswith(ARCHIVES)]):

@@ -8,6 +8,7 @@ from cogex.questions.choices import (
     Choices,
     as_texts,
     check_count,
+    from_named,
     read_choices,
     split_cell,
     split_inline,
@@ -30,7 +31,6 @@ from cogex.questions.records import (
 from cogex.schemas.reading import ReadOptions, Role
 
 _HEADING = re.compile(r"^(Question|问题)\s*[:：]\s*")
-_LETTERED = re.compile(r"(?:option|choice|answer|opt|op|ans|alternative|选项)?([a-z])")
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ def make_draft(record: Record, number: int, options: ReadOptions, tally: Tally) 
     elif "wrong" in layout.fields:
         choices, answer = _right_and_wrong(values, layout, options, tally), ""
     elif "choices" in layout.fields:
-        choices = _listed(values, layout, bool(answer), options, tally)
+        choices = _listed(values, layout, options, tally)
     elif inline := split_inline(question):
         question, choices = _HEADING.sub("", inline[0]), inline[1]
     else:
@@ -90,7 +90,9 @@ def make_draft(record: Record, number: int, options: ReadOptions, tally: Tally) 
         values["correct"] is None or isinstance(unpack_cell(values["correct"]), list)
     )
     single = len(choices.texts) == 1 and (
-        own or not question or "statement" in layout.fields or "correct" in values
+        own
+        or "statement" in layout.fields
+        or (isinstance(values.get("choices"), list) and (not question or isinstance(answer, list)))
     )
     _drop_empty(choices, answer)
     if single and choices.texts:
@@ -136,16 +138,14 @@ def _answer(values: dict[str, Any], layout: Layout) -> str | list[str]:
     return answer if (answer := text(value, "the answer")).strip() else ""
 
 
-def _listed(
-    values: dict[str, Any], layout: Layout, answered: bool, options: ReadOptions, tally: Tally
-) -> Choices:
+def _listed(values: dict[str, Any], layout: Layout, options: ReadOptions, tally: Tally) -> Choices:
     keys = layout.fields["choices"]
-    if len(keys) == 1:
-        return read_choices(values[keys[0]], options.choice_separator, answered, tally)
-    # A column's letter names its choice. Its number does not say where answers count from.
-    letters = [match[1] for key in keys if (match := _LETTERED.fullmatch(plain(key)))]
-    labels = letters if len(letters) == len(keys) else list(keys)
-    return Choices(as_texts([values[key] for key in keys]), labels)
+    if len(keys) > 1:
+        return from_named({key: values[key] for key in keys})
+    choices = read_choices(values[keys[0]], options.choice_separator, tally)
+    if choices.labels and "answer" in layout.fields:
+        choices.flags = None  # Then the labels 0 and 1 of two choices are only their names.
+    return choices
 
 
 def _right_and_wrong(

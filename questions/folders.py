@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from typing import IO
 
 from cogex.questions.decoding import check_unpacked
 from cogex.questions.formats import SUFFIXES, suffix
-from cogex.questions.names import split_of, stem
+from cogex.questions.names import split_of, split_word
 from cogex.questions.records import listed
 from cogex.schemas.errors import QuestionsError
 
@@ -45,18 +45,31 @@ def find_files(path: Path, stack: ExitStack) -> list[DataFile]:
     """The files that `path` stands for. An archive stays unpacked until `stack` closes."""
     try:
         if path.is_dir():
-            return _walk(path, str(path), Path(os.path.abspath(path)))  # noqa: PTH100
+            return _walk(path, str(path), split_word(path.name) or _split_above(path))
         if path.name.lower().endswith(ARCHIVES):
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="cogex-")))
             _unpack(path, folder)
-            return _walk(folder, str(path), Path(stem(path)))
+            return _walk(folder, str(path), split_of(PurePosixPath(path.name)))
     except OSError as error:
         raise QuestionsError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     name = PurePosixPath(path.name)
-    return [DataFile(path, name, str(path), split_of(name, path.absolute().parent))]
+    return [DataFile(path, name, str(path), split_of(name) or _split_above(path))]
 
 
-def _walk(folder: Path, label: str, above: Path) -> list[DataFile]:
+def _split_above(path: Path) -> str | None:
+    """The split of a folder just above `path`, if another split's stands beside it.
+
+    So race/dev/high is validation, but ~/dev/quiz is not.
+    """
+    for folder in path.absolute().parents[:2]:
+        if split := split_word(folder.name):
+            with suppress(OSError):
+                beside = {split_word(other.name) for other in folder.parent.iterdir()}
+                return split if beside - {None, split} else None
+    return None
+
+
+def _walk(folder: Path, label: str, split: str | None) -> list[DataFile]:
     def fail(error: OSError) -> None:
         raise error
 
@@ -85,7 +98,7 @@ def _walk(folder: Path, label: str, above: Path) -> list[DataFile]:
     if others:
         log.info(f"Not read, in {label}: {listed(sorted(others))}.")
     return [
-        DataFile(folder / name, name, str(Path(label, name)), split_of(name, above))
+        DataFile(folder / name, name, str(Path(label, name)), split_of(name) or split)
         for name in sorted(names, key=_natural)
     ]
 

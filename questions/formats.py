@@ -44,6 +44,8 @@ def read_records(path: Path, label: str, options: ReadOptions, tally: Tally) -> 
                 f"{label} is {what}. cogex reads JSON Lines, JSON, CSV, TSV, Parquet and .xlsx."
             )
     text = decode(content, label, options.encoding)
+    if fence := re.match(r"\s*```\w*(?=\n)", text):  # Pasted from a chat.
+        text = text[fence.end() :].rstrip().removesuffix("```")
     lines = kind in (".jsonl", ".ndjson")
     if lines or kind == ".json" or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         return read_json(text, label, lines, named, tally)

@@ -121,7 +121,7 @@ def _drop_other_forms(parts: list[_Part]) -> list[_Part]:
 
 def _name_subjects(parts: list[_Part]) -> None:
     """Where a split has several files, what tells their paths apart is their subject."""
-    names = [subject_of(part.file.name, part.file.split) for part in parts]
+    names = [subject_of(part.file.name) for part in parts]
     by_split = defaultdict(set)
     for part, name in zip(parts, names, strict=True):
         by_split[part.file.split].add(name)

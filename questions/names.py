@@ -35,20 +35,19 @@ def _split_in(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def split_of(path: PurePath, above: PurePath) -> str | None:
-    """The split of the file at `path`, relative to the folder `above`, which the user gave.
+def split_of(path: PurePath) -> str | None:
+    """The split that a file's path within its dataset names.
 
     A name that is only a split's outranks one that has it as a word, so that
-    train/driving_test.csv is train. Outside `above`, two levels count, and only whole names.
+    train/driving_test.csv is train.
     """
-    inside = [stem(path), *reversed(path.parent.parts)]
-    outside = [*reversed(above.parts)][: max(1, 3 - len(inside))]
-    found = (*map(split_word, inside), *map(_split_in, inside), *map(split_word, outside))
-    return next(filter(None, found), None)
+    names = [stem(path), *reversed(path.parent.parts)]
+    return next(filter(None, (*map(split_word, names), *map(_split_in, names))), None)
 
 
-def subject_of(path: PurePath, split: str | None) -> str:
+def subject_of(path: PurePath) -> str:
     """What a file's path says beyond its split and number: test/anatomy_test.csv is anatomy."""
+    split = split_of(path)
 
     def drop_split(word: re.Match[str]) -> str:
         return "" if split and split_word(word[0]) == split else word[0]

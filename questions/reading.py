@@ -172,6 +172,8 @@ def _settle_splits(drafts: list[Draft], files: list[DataFile], given: list[str])
             log.info("The dev questions are read as train, as MMLU's few examples are.")
         for draft in drafts:
             draft.split = meaning if draft.split == "dev" else draft.split
+    if len(files) == 1 and files[0].split and found == {files[0].split}:
+        log.info(f"{files[0].label} holds only {drafts[0].split} questions, as its name says.")
     if found == {None} and (rest := [s for s in ("train", "test") if s not in given]) and given:
         log.info(f"The questions that name no split are read as {rest[0]}.")
         for draft in drafts:

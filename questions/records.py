@@ -103,6 +103,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def fold(text: str) -> str:
+    """A text without its case, spacing and Unicode form, so that its copies are equal."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def text(value: object, what: str) -> str:
     """A raw value as text. Null is empty."""
     if isinstance(value, str):
@@ -120,7 +125,7 @@ def text(value: object, what: str) -> str:
 
 def truth(value: object) -> bool | None:
     """A label such as true, 0 or "Yes" as a flag; None for anything else."""
-    return value if isinstance(value, bool) else _TRUTH.get(str(value).strip().casefold())
+    return value if isinstance(value, bool) else _TRUTH.get(fold(str(value)))
 
 
 def check_size(value: object) -> None:

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
+from cogex.questions.records import fold
 from cogex.schemas.errors import QuestionsError, SettingsError
 from cogex.schemas.questions import SPLITS, Question
 
@@ -23,18 +24,18 @@ def _rank(seed: int, *texts: str) -> bytes:
 
 def wording(question: Question) -> str:
     """What two copies of a question share, whatever their case, spacing and order of choices."""
-    parts = (question.context, question.question, *sorted(map(str.casefold, question.choices)))
-    return " ".join("\0".join(parts).casefold().split())
+    choices = sorted(map(fold, question.choices))
+    return "\0".join([passage(question), fold(question.question), *choices])
 
 
 def passage(question: Question) -> str:
     """The question's passage, whatever its case and spacing."""
-    return " ".join(question.context.casefold().split())
+    return fold(question.context)
 
 
 def split_at_random(questions: Sequence[Question], seed: int) -> list[Question]:
     """Divide into train and test. A passage's questions stay together, as do copies."""
-    stems = [" ".join(q.question.casefold().split()) for q in questions]
+    stems = [fold(q.question) for q in questions]
     # A text that many questions share, such as "Which is true?", does not make them copies.
     common = {s for s, n in Counter(stems).items() if not s or n > max(2, len(stems) / 20)}
     keys = [
