@@ -49,7 +49,7 @@ def read_bytes(path: Path, label: str) -> bytes:
             with gzip.open(file) as unpacked:
                 while block := unpacked.read(2**22):
                     content += block
-                    check_unpacked(len(content), size, label)
+                    check_unpacked(len(content), file.tell(), label)
             return bytes(content)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise QuestionsError(f"{label} is a damaged gzip file ({error}). Fetch it again.") from None

@@ -217,10 +217,11 @@ def test_mistakes_on_the_command_line(cli, write, monkeypatch, args, message):
 
 def test_reading_imports_no_numeric_library(write):
     code = (
-        "import sys; from cogex.cli import main; main(sys.argv[1:], standalone_mode=False);"
+        "import sys; from cogex.commands.questions import questions;"
+        "questions(standalone_mode=False);"
         "print({'torch', 'numpy', 'pyarrow', 'huggingface_hub'} & set(sys.modules))"
     )
     path = write("a.jsonl", rows(1))
-    command = [sys.executable, "-c", code, "questions", path]
+    command = [sys.executable, "-c", code, path]
     output = subprocess.run(command, capture_output=True, text=True, check=True, cwd=path.parent)
     assert output.stdout.splitlines()[1:] == ["set()"]
