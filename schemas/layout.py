@@ -1,0 +1,178 @@
+"""The store's format: the records that describe a model and a table. See docs/store-format.md."""
+
+import json
+import math
+import re
+from typing import Annotated, Literal, Self
+
+import xxhash
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveInt,
+    model_validator,
+)
+
+from cogex.schemas.errors import SettingsError
+
+FORMAT_VERSION = 1
+HEAD = "head"
+INDEX = "index"
+ANSWERS = "answers"
+MAX_CHUNK_VALUES = 2**29 - 16  # Blosc takes under 2 GiB.
+MAX_CHUNKS = 2**22
+
+Kind = Literal["head", "questions", "states", "answers"]
+Attributes = dict[str, JsonValue]
+Identifier = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+
+_NAME = re.compile(r"(?!\.|__|zarr\.json$)[^/\\:\x00-\x1f]{1,120}")
+
+
+def fingerprint(value: object) -> str:
+    """A 64-bit hash of JSON data, as hex, that does not depend on the order of keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def check_name(name: str, option: str) -> str:
+    """Return `name` if a dataset or a run can be stored under it."""
+    if not _NAME.fullmatch(name) or name.lower() in (HEAD, INDEX):
+        raise SettingsError(
+            f"{name!r} cannot name a group in a store. Choose another name with {option}: up to "
+            f"120 characters, no slash, colon or leading dot, and not {HEAD!r} or {INDEX!r}."
+        )
+    return name
+
+
+def _check_path(path: str) -> str:
+    if not all(_NAME.fullmatch(part) for part in path.split("/")):
+        raise ValueError(f"{path!r} is not a path inside a store")
+    return path
+
+
+InnerPath = Annotated[str, AfterValidator(_check_path)]
+
+
+class Record(BaseModel):
+    """Immutable, validated data that is saved as JSON."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class ModelRecord(Record):
+    """The checkpoint that a store belongs to."""
+
+    name: str
+    revision: str | None = None
+    commit: str | None = None
+    architecture: str
+    weights: str
+    dtype: str
+    blocks: PositiveInt
+    width: PositiveInt
+    #: The attention window of each kind of layer that has one.
+    windows: dict[str, int] = {}
+    #: A few of the model's states on fixed tokens. They change if the config does.
+    signature: tuple[float, ...] = ()
+
+    @property
+    def identity(self) -> str:
+        return fingerprint([self.weights, self.dtype])
+
+
+class Column(Record):
+    """One array of a table."""
+
+    dtype: Literal["float32", "int32", "uint64", "bool", "string"]
+    dims: tuple[Identifier, ...] = Field(min_length=1)
+
+
+class Table(Record):
+    """Arrays of one group that are written together, a block of rows at a time.
+
+    A column has the `rows` dimension first; or second, after its layers; or not at all, and
+    then it belongs to block 0.
+    """
+
+    group: InnerPath
+    kind: Kind
+    #: The `identity` of the store's model.
+    model: str
+    rows: Identifier
+    block_size: PositiveInt
+    sizes: dict[Identifier, PositiveInt]
+    columns: dict[Identifier, Column]
+    #: The layer numbers along the first dimension of a layered column.
+    layers: tuple[int, ...] = ()
+    #: What the values mean. Work with other settings is refused.
+    settings: Attributes = {}
+    #: How the values were made. Later work follows these where it can.
+    details: Attributes = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        used = {self.rows}.union(*(column.dims for column in self.columns.values()))
+        if not used <= self.sizes.keys():
+            raise ValueError("a dimension has no size")
+        for name in self.columns:
+            if self.is_layered(name) and self.shape(name)[0] != len(self.layers):
+                raise ValueError(f"{name} does not have one entry for each layer")
+            if math.prod(self.chunk_shape(name)) > MAX_CHUNK_VALUES:
+                raise ValueError(f"a chunk of {name} is larger than 2 GiB")
+        if self.blocks * len(self.parts) > MAX_CHUNKS:
+            raise ValueError(f"it has more than {MAX_CHUNKS} chunks")
+        return self
+
+    @property
+    def path(self) -> str:
+        """The path of the digest array, whose attributes hold this record."""
+        return f"{self.group}/{self.kind}_digest"
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.model_dump(mode="json", exclude={"details"}))
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.sizes[self.rows] // self.block_size)
+
+    @property
+    def parts(self) -> list[tuple[str, int | None]]:
+        """The (column, layer number) pairs that each have a digest in every block."""
+        return [
+            (name, layer)
+            for name in sorted(self.columns)
+            for layer in (self.layers if self.is_layered(name) else [None])
+        ]
+
+    def span(self, block: int) -> slice:
+        """The rows of a block."""
+        start = block * self.block_size
+        return slice(start, min(start + self.block_size, self.sizes[self.rows]))
+
+    def is_layered(self, name: str) -> bool:
+        return self.columns[name].dims[1:2] == (self.rows,)
+
+    def has_block(self, name: str, block: int) -> bool:
+        return block == 0 or self.rows in self.columns[name].dims
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.sizes[dim] for dim in self.columns[name].dims)
+
+    def file_shape(self, name: str) -> tuple[int, ...]:
+        """The shape of what one file holds: a chunk, or the shard of a layered column."""
+        dims = self.columns[name].dims
+        return tuple(self.block_size if dim == self.rows else self.sizes[dim] for dim in dims)
+
+    def chunk_shape(self, name: str) -> tuple[int, ...]:
+        shape = self.file_shape(name)
+        return (1, *shape[1:]) if self.is_layered(name) else shape
+
+    def region(self, name: str, block: int) -> tuple[slice, ...]:
+        """Where a block lies in a column."""
+        dims = self.columns[name].dims
+        return tuple(self.span(block) if d == self.rows else slice(0, self.sizes[d]) for d in dims)

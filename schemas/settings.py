@@ -1,0 +1,114 @@
+"""Settings. Each class serves the command line, the Python API and the saved record."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from cogex.schemas.errors import SettingsError
+from cogex.schemas.options import Pooling, Strategy
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(BaseModel):
+    """Immutable settings whose constructor raises `SettingsError`, naming the option."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, **values: object) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            option = str(first["loc"][0]).replace("_", "-")
+            raise SettingsError(
+                f"--{option} cannot be {first['input']!r}: {first['msg'].lower()}."
+            ) from None
+
+
+class ExtractSettings(Settings):
+    template: str | None = None
+    chat: bool | None = None
+    layers: Annotated[tuple[int, ...], Field(min_length=1)] | None = None
+    pooling: Pooling = "last"
+    shorten: bool = False
+    block_size: PositiveInt | None = None
+
+
+class Sampling(Settings):
+    """How each token of a reply is chosen. The defaults are the paper's Table 4."""
+
+    greedy: bool = False
+    temperature: Positive = 1.2
+    top_p: Annotated[float, Field(gt=0, le=1)] = 0.9
+    #: 0 keeps every token.
+    top_k: NonNegativeInt = 50
+    #: None is 1.05 when sampling, and no penalty when greedy.
+    repetition_penalty: Positive | None = None
+    seed: NonNegativeInt = 0
+
+    @property
+    def penalty(self) -> float:
+        return self.repetition_penalty or (1.0 if self.greedy else 1.05)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("temperature", "top_p", "top_k"):
+            if self.greedy and getattr(self, name) != Sampling.model_fields[name].default:
+                raise SettingsError(f"--{name.replace('_', '-')} has no effect with --greedy.")
+        return self
+
+
+_STRATEGIES = set(get_args(Strategy))
+_SPOKEN = _STRATEGIES - {"likelihood"}
+#: The strategies that each option means something for.
+_APPLIES = {
+    "sampling": _SPOKEN,
+    "max_new_tokens": _SPOKEN,
+    "stop_at_answer": _SPOKEN,
+    "rotate": _SPOKEN - {"verdict"},
+    "shots": {"few-shot"},
+    "sentence": {"magic"},
+    "samples": {"repeated"},
+}
+
+
+class AnswerSettings(Settings):
+    strategy: Strategy = "zero-shot"
+    sampling: Sampling = Sampling()
+    #: None is 256 for magic, which asks for reasoning, 16 for verdict and otherwise 64.
+    max_new_tokens: PositiveInt | None = None
+    stop_at_answer: bool = False
+    rotate: bool = False
+    shots: PositiveInt = 2
+    sentence: str | None = None
+    samples: PositiveInt = 8
+    chat: bool | None = None
+    shorten: bool = False
+    split: Literal["train", "validation", "test", "all"] | None = None
+    limit: PositiveInt | None = None
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.max_new_tokens or {"magic": 256, "verdict": 16}.get(self.strategy, 64)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, strategies in _APPLIES.items():
+            changed = getattr(self, name) != AnswerSettings.model_fields[name].default
+            if changed and self.strategy not in strategies:
+                option = "A sampling option" if name == "sampling" else f"--{name}"
+                raise SettingsError(
+                    f"{option.replace('_', '-')} has no effect with --strategy {self.strategy}."
+                )
+        if self.strategy == "repeated" and self.sampling.greedy:
+            raise SettingsError("--greedy would make every sample of --strategy repeated alike.")
+        return self

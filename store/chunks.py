@@ -1,0 +1,166 @@
+"""A table's arrays in Zarr's terms: their metadata, their files' bytes and their digests.
+
+Zarr encodes every chunk. Decoding calls the codecs directly: that is several times faster than
+Zarr's event loop, tells a missing chunk from a fill value, and never obeys a store's metadata.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import xxhash
+import zarr
+from numcodecs import Blosc, VLenUTF8
+from numcodecs.checksum32 import CRC32C
+from numpy.typing import NDArray
+
+from cogex.schemas.layout import Attributes, Column, Table
+from cogex.store.files import Files
+
+Values = NDArray[Any]
+
+DTYPES = {"float32": "<f4", "int32": "<i4", "uint64": "<u8", "bool": "?", "string": "O"}
+_FILL = {"float32": "NaN", "int32": 0, "uint64": 0, "bool": False, "string": ""}
+_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+
+
+def group_metadata(attributes: Attributes) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+
+
+def array_metadata(table: Table, name: str) -> dict[str, Any]:
+    """A column's zarr.json, spelt out so that it does not follow a Zarr release's defaults."""
+    column = table.columns[name]
+    blosc = {
+        "cname": "lz4",
+        "clevel": 5,
+        "shuffle": "shuffle",
+        "typesize": 1 if column.dtype == "string" else np.dtype(DTYPES[column.dtype]).itemsize,
+        "blocksize": 0,
+    }
+    codecs: list[Any] = [
+        {"name": "vlen-utf8", "configuration": {}} if column.dtype == "string" else _BYTES,
+        {"name": "blosc", "configuration": blosc},
+        _CRC,
+    ]
+    if table.is_layered(name):
+        sharding = {
+            "chunk_shape": list(table.chunk_shape(name)),
+            "codecs": codecs,
+            "index_codecs": [_BYTES, _CRC],
+            "index_location": "end",
+        }
+        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(table.shape(name)),
+        "data_type": column.dtype,
+        "chunk_grid": {
+            "name": "regular",
+            "configuration": {"chunk_shape": list(table.file_shape(name))},
+        },
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": _FILL[column.dtype],
+        "codecs": codecs,
+        "dimension_names": list(column.dims),
+        "attributes": {},
+    }
+
+
+def digest_table(table: Table) -> Table:
+    """A table's digest array, described as a table of one column with a row for each block."""
+    rows, parts = f"{table.kind}_block", f"{table.kind}_part"
+    return Table(
+        group=table.group,
+        kind=table.kind,
+        model=table.model,
+        rows=rows,
+        block_size=1,
+        sizes={rows: table.blocks, parts: 1 + len(table.parts)},
+        columns={f"{table.kind}_digest": Column(dtype="uint64", dims=(rows, parts))},
+    )
+
+
+def chunk_key(table: Table, name: str, block: int) -> str:
+    indices = (str(block if dim == table.rows else 0) for dim in table.columns[name].dims)
+    return "/".join([table.group, name, "c", *indices])
+
+
+def digest(values: Values, name: str, layer: int | None, block: int) -> int:
+    """The digest of one part of one block. It covers the place too, so a swap is noticed."""
+    state = xxhash.xxh3_64(f"{name}/{'' if layer is None else layer}/{block}/".encode())
+    if values.dtype == object:
+        for text in values.flat:
+            data = text.encode()
+            state.update(len(data).to_bytes(4, "little") + data)
+    else:
+        state.update(np.ascontiguousarray(values).data.cast("B"))
+    return state.intdigest()
+
+
+def digest_owner(data: bytes | None) -> str | None:
+    """The identity of the table that a file of digests was written for, if it can be read."""
+    try:
+        return f"{int.from_bytes(Blosc().decode(_checked(data or b''))[:8], 'little'):016x}"
+    except (ValueError, RuntimeError):
+        return None
+
+
+def encode(table: Table, name: str, block: int, values: Values) -> bytes:
+    """The bytes of the one file that holds a block of a column."""
+    memory: dict[str, Any] = {}
+    array = zarr.Array(
+        zarr.AsyncArray(
+            array_metadata(table, name),  # type: ignore[call-overload]
+            zarr.storage.StorePath(zarr.storage.MemoryStore(memory)),
+            config={"write_empty_chunks": True, "order": "C"},
+        )
+    )
+    array[table.region(name, block)] = values
+    (buffer,) = memory.values()
+    return bytes(buffer.to_bytes())
+
+
+def fetch(files: Files, table: Table, name: str, block: int, layer: int | None) -> Values | None:
+    """One chunk without its padding, or None if its file is absent.
+
+    A layer is fetched without the rest of its shard. Raises ValueError if the bytes are corrupt.
+    """
+    key = chunk_key(table, name, block)
+    if layer is None:
+        data = files.get(key)
+    elif (data := files.get(key, -(16 * len(table.layers) + 4))) is not None:
+        index = np.frombuffer(_checked(data), "<u8").reshape(len(table.layers), 2)
+        offset, length = index[table.layers.index(layer)].tolist()
+        data = files.get(key, offset, length)
+    if data is None:
+        return None
+    values = _decode(_checked(data), table.columns[name], table.chunk_shape(name))
+    return values[tuple(slice(part.stop - part.start) for part in table.region(name, block))]
+
+
+def _checked(data: bytes) -> memoryview:
+    try:
+        return memoryview(CRC32C(location="end").decode(data))
+    except RuntimeError as error:
+        raise ValueError("wrong checksum") from error
+
+
+def _decode(data: memoryview, column: Column, shape: tuple[int, ...]) -> Values:
+    dtype, count = np.dtype(DTYPES[column.dtype]), math.prod(shape)
+    size, stored = (int.from_bytes(data[i : i + 4], "little") for i in (4, 12))
+    if stored != len(data) or (column.dtype != "string" and size != count * dtype.itemsize):
+        raise ValueError("wrong size")
+    try:
+        if column.dtype != "string":
+            values = np.empty(shape, dtype)
+            Blosc().decode(data, out=values)
+            return values
+        raw = Blosc().decode(data)
+    except RuntimeError as error:
+        raise ValueError("not Blosc data") from error
+    if int.from_bytes(raw[:4], "little") != count:
+        raise ValueError("wrong number of strings")
+    return np.asarray(VLenUTF8().decode(raw)).reshape(shape)

@@ -1,0 +1,66 @@
+"""The output head, into a store and out of it."""
+
+from collections.abc import Callable
+
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from cogex.schemas.errors import StoreError
+from cogex.schemas.head import FinalNorm, OutputHead
+from cogex.schemas.layout import HEAD, Column, Table
+from cogex.store.writing import StoreWriter
+
+_BLOCK_VALUES = 2**22
+_COLUMNS = {
+    "weight": Column(dtype="float32", dims=("token", "feature")),
+    "bias": Column(dtype="float32", dims=("token",)),
+    "token_text": Column(dtype="string", dims=("token",)),
+    "norm_weight": Column(dtype="float32", dims=("feature",)),
+    "norm_bias": Column(dtype="float32", dims=("feature",)),
+}
+
+
+def write_head(writer: StoreWriter, head: OutputHead, spell: Callable[[range], list[str]]) -> None:
+    """Store the head, or the blocks of it that are missing. `spell` gives tokens' strings."""
+    tokens, width = head.weight.shape
+    blocks = writer.table(
+        Table(
+            group=HEAD,
+            kind="head",
+            model=writer.model.identity,
+            rows="token",
+            block_size=min(tokens, _BLOCK_VALUES // width),
+            sizes={"token": tokens, "feature": width},
+            columns=_COLUMNS,
+            settings={
+                "norm": head.norm.kind,
+                "epsilon": head.norm.epsilon,
+                "scale": head.scale,
+                "softcap": head.softcap,
+            },
+        )
+    )
+    for block in blocks.pending():
+        rows = blocks.table.span(block)
+        values: dict[str, ArrayLike] = {
+            "weight": head.weight[rows],
+            "bias": head.bias[rows],
+            "token_text": spell(range(tokens)[rows]),
+            "norm_weight": head.norm.weight,
+            "norm_bias": head.norm.bias,
+        }
+        blocks.write(block, values)
+
+
+def stored_head(tree: xr.DataTree) -> OutputHead:
+    """The head of an open store, in memory. Call it on last-layer states to get logits."""
+    if HEAD not in tree.children:
+        raise StoreError("This store has no output head. Run `cogex extract` on it again.")
+    head = tree.children[HEAD].to_dataset()
+    attrs = head.attrs
+    norm = FinalNorm(
+        attrs["norm"], head["norm_weight"].values, head["norm_bias"].values, attrs["epsilon"]
+    )
+    return OutputHead(
+        norm, head["weight"].values, head["bias"].values, attrs["scale"], attrs["softcap"]
+    )

@@ -1,0 +1,109 @@
+"""Open a store as lazy, digest-checked xarray data."""
+
+import functools
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array
+import numpy as np
+import xarray as xr
+
+from cogex.schemas.errors import DamagedStoreError, StoreError
+from cogex.schemas.layout import ANSWERS, FORMAT_VERSION, HEAD, Attributes
+from cogex.store import chunks, records
+from cogex.store.blocks import Blocks
+from cogex.store.files import Files, Location, open_files
+
+Source = Location | xr.DataTree
+
+
+def open_store(path: Location) -> xr.DataTree:
+    """Open a store for reading. It has a child for each dataset, and one for the output head.
+
+    Arrays are backed by Dask. Computing any part of one checks that part's digest, and raises
+    `DamagedStoreError` if it is unfinished, missing or changed. Nothing is ever written.
+
+        hidden = open_store("smol.zarr")["arc-easy"]["hidden"].sel(layer=12).values
+    """
+    return _open(open_files(path), "_digest")
+
+
+def open_questions(path: Location) -> xr.DataTree:
+    """Only a store's questions, so that damage elsewhere does not stop the work that mends it."""
+    return _open(open_files(path), "/questions_digest")
+
+
+def states_settings(path: Location, dataset: str) -> Attributes:
+    """The settings of a dataset's states, or nothing if it, or the store, has none yet."""
+    files, table = open_files(path), f"{dataset}/states_digest"
+    return records.read_table(files, table).settings if records.has_table(files, table) else {}
+
+
+def _open(files: Files, suffix: str) -> xr.DataTree:
+    model = records.read_model(files)
+    attrs = {"format_version": FORMAT_VERSION, "model": model.model_dump(mode="json")}
+    groups = {"/": xr.Dataset(attrs=attrs)}
+    for table_path in records.table_paths(files):
+        if not table_path.endswith(suffix):
+            continue
+        table = records.read_table(files, table_path)
+        if table.model != model.identity:
+            raise DamagedStoreError(
+                f"In {files.name}, {table.group!r} comes from another model's store. Copy each "
+                "store to a folder of its own."
+            )
+        blocks = Blocks(files, table)
+        group = groups.setdefault(table.group, xr.Dataset())
+        group.attrs.update({**table.details, **table.settings})
+        for name, column in table.columns.items():
+            # The layer numbers are in the table's record too, so opening reads no chunk.
+            values = np.array(table.layers) if column.dims == (name,) else _lazy(blocks, name)
+            group[name] = (column.dims, values)
+    tree = xr.DataTree.from_dict(groups)
+    tree.encoding["source"] = files.name
+    return tree
+
+
+def _lazy(blocks: Blocks, name: str) -> Any:
+    table = blocks.table
+    column = table.columns[name]
+    grid = dask.array.core.normalize_chunks(table.chunk_shape(name), table.shape(name))
+    dtype = np.dtype(chunks.DTYPES[column.dtype])
+    return dask.array.map_blocks(
+        functools.partial(_read_chunk, blocks, name),
+        name=f"{name}-{uuid.uuid4().hex}",
+        chunks=grid,
+        dtype=dtype,
+        meta=np.empty((0,) * len(grid), dtype),
+    )
+
+
+def _read_chunk(blocks: Blocks, name: str, block_id: tuple[int, ...] = ()) -> chunks.Values:
+    if blocks.table.is_layered(name):
+        return blocks.read(name, block_id[1], blocks.table.layers[block_id[0]])
+    return blocks.read(name, block_id[0])
+
+
+def as_tree(store: Source) -> xr.DataTree:
+    return store if isinstance(store, xr.DataTree) else open_store(store)
+
+
+def datasets(tree: xr.DataTree, names: Sequence[str] | str = ()) -> dict[str, xr.DataTree]:
+    """The named datasets of a store, or all of them."""
+    found = {name: node for name, node in tree.children.items() if name != HEAD}
+    names = [names] if isinstance(names, str) else names
+    source = tree.encoding.get("source", "The store")
+    if not found:
+        raise StoreError(f"{source} holds no dataset yet. Run `cogex extract` on it.")
+    for name in names:
+        if name not in found:
+            raise StoreError(f"{source} has no dataset {name!r}. It has: {', '.join(found)}.")
+    return {name: found[name] for name in names or found}
+
+
+def runs(dataset: xr.DataTree) -> dict[str, xr.Dataset]:
+    """A dataset's runs of answers, by name."""
+    group = dataset.children.get(ANSWERS)
+    children = {} if group is None else group.children
+    return {name: node.to_dataset(inherit=False) for name, node in children.items()}

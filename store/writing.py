@@ -1,0 +1,186 @@
+"""Create a store and its tables, or rejoin them, safely beside other writers.
+
+Each record is one file that is created exclusively and then read back, so of several writers at
+once all follow the same winner. Every other metadata file is derived from a record.
+"""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from cogex.schemas.errors import DamagedStoreError, StoreError, StoreMismatchError
+from cogex.schemas.layout import FORMAT_VERSION, ModelRecord, Table
+from cogex.store import chunks, records
+from cogex.store.blocks import Blocks
+from cogex.store.files import Files, Location, open_files
+
+_SIGNATURE_TOLERANCE = 1e-3
+_ELSEWHERE = "Use what the store has, or write to another store."
+_HINTS = {
+    "questions": "Give the same data and --limit, or another --name, or another store.",
+    "states": "Give the same settings, or another --name, or another store.",
+    "answers": "Give the same settings, or give this run another --name.",
+    "head": _ELSEWHERE,
+}
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in ("cogex", "numpy", "tokenizers", "torch", "transformers", "zarr"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+class StoreWriter:
+    """A store opened for one model's work. It refuses a store that holds another model's."""
+
+    def __init__(self, location: Location, model: ModelRecord) -> None:
+        self.files = open_files(location)
+        self.model = model
+        attributes = {
+            "format_version": FORMAT_VERSION,
+            "model": model.model_dump(mode="json"),
+            "libraries": library_versions(),
+        }
+        root = _json(chunks.group_metadata(records.seal(attributes)))
+        occupied = any(not name.startswith(".") for name in self.files.children(""))
+        if not occupied:
+            self.files.create(records.ROOT_KEY, root)
+        try:
+            _check_model(self.files, records.read_model(self.files), model)
+        except DamagedStoreError:
+            self._check_tables_are_ours()
+            self.files.put(records.ROOT_KEY, root)
+        except StoreError as error:
+            if self.files.get(records.ROOT_KEY) is not None:
+                raise
+            raise StoreError(
+                f"{self.files.name} holds other files, and is no store. Choose a new or empty "
+                "folder."
+            ) from error
+
+    def table(self, wanted: Table) -> Blocks:
+        """Create a table, or rejoin the stored one, with its block size, if its settings match."""
+        key = f"{wanted.path}/zarr.json"
+        try:
+            stored = records.read_table(self.files, wanted.path)
+        except DamagedStoreError:
+            self._check_blocks_are_ours(wanted)
+            self.files.create(key, _record(wanted))
+            try:
+                stored = records.read_table(self.files, wanted.path)
+            except DamagedStoreError:
+                self.files.put(key, _record(wanted))
+                stored = wanted
+        if stored.model != wanted.model:
+            raise self._foreign(stored.group)
+        _refuse_differences(
+            f"The {stored.kind} in {stored.group!r} of {self.files.name} were made otherwise",
+            {**stored.settings, "layers": stored.layers},
+            {**wanted.settings, "layers": wanted.layers},
+            _HINTS[stored.kind],
+        )
+        self._write_metadata(stored)
+        self._write_index()
+        return Blocks(self.files, stored)
+
+    def _write_metadata(self, table: Table) -> None:
+        derived = {
+            f"{table.group}/{name}": _json(chunks.array_metadata(table, name))
+            for name in table.columns
+        }
+        derived[table.path] = _record(table)
+        for path, data in derived.items():
+            self._ensure(f"{path}/zarr.json", data)
+        # A dataset's group shows the settings of its states, which may come later than it does.
+        owner = table
+        if table.kind == "questions":
+            with contextlib.suppress(DamagedStoreError):
+                owner = records.read_table(self.files, f"{table.group}/states_digest")
+        self._ensure(f"{table.group}/zarr.json", _json(chunks.group_metadata(owner.settings)))
+        if table.kind == "answers":
+            parent = table.group.rpartition("/")[0]
+            self._ensure(f"{parent}/zarr.json", _json(chunks.group_metadata({})))
+
+    def _write_index(self) -> None:
+        """Write the index until it matches a listing taken after it, so no race loses a table."""
+        written = None
+        while (paths := records.table_paths(self.files)) != written:
+            index = chunks.group_metadata(records.seal({"tables": paths}))
+            self._ensure(records.INDEX_KEY, _json(index))
+            written = paths
+
+    def _ensure(self, key: str, data: bytes) -> None:
+        if self.files.get(key) != data:
+            self.files.put(key, data)
+
+    def _check_tables_are_ours(self) -> None:
+        """With the root's record lost, the tables still tell whose store this is."""
+        for path in records.table_paths(self.files):
+            with contextlib.suppress(DamagedStoreError):
+                if records.read_table(self.files, path).model != self.model.identity:
+                    raise self._foreign(path)
+
+    def _check_blocks_are_ours(self, table: Table) -> None:
+        """With a table's record lost, its digests still tell what its blocks were made with."""
+        blocks = self.files.children(f"{table.path}/c")
+        owners = {
+            chunks.digest_owner(self.files.get(f"{table.path}/c/{block}/0")) for block in blocks
+        } - {None}
+        # Another writer may have created the table, and finished a block, in the meantime.
+        with contextlib.suppress(DamagedStoreError):
+            records.read_table(self.files, table.path)
+            return
+        if owners and table.identity not in owners:
+            raise StoreMismatchError(
+                f"In {self.files.name}, the record of the {table.kind} in {table.group!r} is "
+                "lost, and its finished blocks were made with other settings or another block "
+                "size. Repeat the original command exactly, or write to another store."
+            )
+
+    def _foreign(self, path: str) -> StoreMismatchError:
+        return StoreMismatchError(
+            f"{path!r} in {self.files.name} was made with other weights or another dtype. "
+            + _ELSEWHERE
+        )
+
+
+def _json(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, indent=1, sort_keys=True).encode()
+
+
+def _record(table: Table) -> bytes:
+    digests = chunks.digest_table(table)
+    array = chunks.array_metadata(digests, *digests.columns)
+    return _json({**array, "attributes": records.seal({"table": table.model_dump(mode="json")})})
+
+
+def _check_model(files: Files, stored: ModelRecord, model: ModelRecord) -> None:
+    subject = f"{files.name} was made with {stored.name}, and this model differs"
+    # Another dtype changes the weights' fingerprint too, so it is named first.
+    for field in ("dtype", "weights", "windows"):
+        had, has = getattr(stored, field), getattr(model, field)
+        _refuse_differences(subject, {field: had}, {field: has}, _ELSEWHERE)
+    change = np.linalg.norm(np.subtract(stored.signature, model.signature))
+    if not change <= _SIGNATURE_TOLERANCE * np.linalg.norm(stored.signature):
+        raise StoreMismatchError(
+            f"{subject}: the weights are the same but give other states, so its config, its "
+            f"adapter settings or the transformers version has changed. {_ELSEWHERE}"
+        )
+
+
+def _refuse_differences(
+    subject: str, stored: Mapping[str, object], wanted: Mapping[str, object], hint: str
+) -> None:
+    differences = [
+        f"{key} (stored: {stored.get(key)!r}, now: {wanted.get(key)!r})"
+        for key in {**wanted, **stored}
+        if stored.get(key) != wanted.get(key)
+    ]
+    if differences:
+        raise StoreMismatchError(f"{subject}: {'; '.join(differences)}. {hint}")
