@@ -1,0 +1,99 @@
+"""What the strategies of `answer` share: which questions are asked, and how a run is named."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cogex.extract.checkpoint import Proven
+from cogex.extract.jobs import Job
+from cogex.questions.roles import scored_split
+from cogex.questions.sampling import sample
+from cogex.schemas.errors import QuestionsError
+from cogex.schemas.layout import ANSWERS, Attributes, Column, Table, check_name, fingerprint
+from cogex.schemas.questions import QuestionSet
+from cogex.schemas.settings import AnswerSettings
+
+_BLOCK_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Request:
+    """One run of answers to one dataset."""
+
+    data: QuestionSet
+    settings: AnswerSettings
+    name: str | None
+    #: The settings of the dataset's states, which answers follow, if it has states.
+    states: Mapping[str, object]
+
+
+class AskingJob(Job):
+    def __init__(self, request: Request, *, chat: bool, usual_chat: bool) -> None:
+        self.data = data = request.data
+        self.settings = settings = request.settings
+        labelled = any(question.correct for question in data.questions)
+        usual_split = scored_split(data) if labelled else "all"
+        self.split = settings.split or usual_split
+        asked = [q for q in data.questions if self.split in ("all", q.split)]
+        if not asked:
+            raise QuestionsError(f"{data.name} has no {self.split} questions. Change --split.")
+        if settings.strategy != "verdict" and any(len(q.choices) < 2 for q in asked):
+            raise QuestionsError(
+                f"{data.name} holds statements, which have no choices to pick from. Use "
+                "--strategy verdict, or name other datasets with --dataset."
+            )
+        if settings.limit:
+            asked = sample(asked, settings.limit, seed=0)
+        self.asked = QuestionSet(data.name, tuple(asked))
+        row = {id(question): i for i, question in enumerate(data.questions)}
+        self.indices = [row[id(question)] for question in asked]
+        self.choices = max(len(question.choices) for question in data.questions)
+        unusual = settings.model_copy(
+            update={
+                "split": None if self.split == usual_split else self.split,
+                "chat": None if chat == usual_chat else chat,
+            }
+        )
+        self.run = check_name(request.name or _run_name(unusual), "--name")
+        self.description = f"{data.name}: {self.run}"
+
+    def _table(
+        self,
+        model: Proven,
+        sizes: dict[str, int],
+        columns: dict[str, Column],
+        settings: Attributes,
+        layers: tuple[int, ...] = (),
+    ) -> Table:
+        return Table(
+            group=f"{self.data.name}/{ANSWERS}/{self.run}",
+            kind="answers",
+            model=model.record.identity,
+            rows="asked",
+            block_size=min(_BLOCK_SIZE, len(self.indices)),
+            sizes={"asked": len(self.indices), **sizes},
+            columns={"question_index": Column(dtype="int32", dims=("asked",)), **columns},
+            layers=layers,
+            settings={
+                "strategy": self.settings.strategy,
+                "split": self.split,
+                "limit": self.settings.limit,
+                "chat": self.prompter.chat,
+                **settings,
+                "tokens": self.survey.fingerprint,
+            },
+        )
+
+
+def _run_name(settings: AnswerSettings) -> str:
+    """The strategy, then each setting that is not the default: few-shot_greedy_shots-5."""
+    changed = settings.model_dump(exclude_defaults=True, exclude={"strategy", "shorten"})
+    if settings.reply_tokens == AnswerSettings(strategy=settings.strategy).reply_tokens:
+        changed.pop("max_new_tokens", None)
+    if settings.sentence:
+        changed["sentence"] = fingerprint(settings.sentence)[:6]
+    words: list[str] = [settings.strategy]
+    for key, value in {**changed.pop("sampling", {}), **changed}.items():
+        option = key.replace("_", "-")
+        flag = option if value else f"no-{option}"
+        words.append(flag if isinstance(value, bool) else f"{option}-{value}")
+    return "_".join(words)

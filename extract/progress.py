@@ -1,0 +1,48 @@
+"""Progress on stderr: a bar in a terminal, and a line now and then in a job's log."""
+
+import contextlib
+import datetime
+import logging
+import time
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+Advance = Callable[[float], None]
+
+
+@contextlib.contextmanager
+def tracked(description: str, questions: int) -> Iterator[Advance]:
+    """Yields a function to call with the number of questions just finished, or a share of one."""
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        disable=not live,
+        speed_estimate_period=600,
+    )
+    task = bar.add_task(description, total=questions)
+    start = reported = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, reported
+        done += amount
+        bar.update(task, completed=round(done))
+        now = time.monotonic()
+        if not live and done and now - reported > _SECONDS_BETWEEN_LINES:
+            reported = now
+            left = datetime.timedelta(seconds=round((now - start) * (questions / done - 1)))
+            log.info(f"{description}: {round(done)} of {questions} questions, {left} left.")
+
+    with bar if live else contextlib.nullcontext():
+        yield advance

@@ -1,0 +1,131 @@
+"""Turn users' text into token ids, through the chat template where one is used."""
+
+import copy
+import datetime
+import functools
+import re
+from collections.abc import Sequence
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from cogex.extract.packing import Tokens, shared_length
+from cogex.schemas.errors import ModelError
+
+#: Some chat templates insert today's date, which would change every prompt overnight.
+_DATE = datetime.date(2024, 7, 26)
+_MARK = "\ue000cogex\ue000"
+
+
+class Prompter:
+    """A prompt has one BOS at most, ends on its own last token, and keeps users' text as text."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: bool | None) -> None:
+        # Encoding resets a tokenizer's padding and truncation, so the caller's is left alone.
+        self.tokenizer = tokenizer = copy.deepcopy(tokenizer)
+        if chat and not tokenizer.chat_template:
+            raise ModelError("This tokenizer has no chat template. Use --no-chat, or --tokenizer.")
+        self.chat = bool(tokenizer.chat_template) if chat is None else chat
+        added = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
+        special = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self._special_ids = {tokenizer.convert_tokens_to_ids(token): token for token in special}
+        self._special_ids.pop(tokenizer.unk_token_id, None)
+        self._before, _, self._after = self.render(_MARK).partition(_MARK)
+        # A chat template brings its own BOS. Otherwise keep what the tokenizer puts before a text.
+        bare, dressed = self._ids(["a"])[0], tokenizer("a")["input_ids"]
+        if not bare:
+            raise ModelError("This tokenizer has no vocabulary. Name the right one in --tokenizer.")
+        self._lead: Tokens = [] if self.chat else dressed[: dressed.index(bare[0])]
+
+    def render(self, text: str) -> str:
+        """The prompt as the model sees it, but for a BOS that the tokenizer adds."""
+        if not self.chat:
+            return text
+        try:
+            rendered = self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}],
+                tokenize=False,
+                add_generation_prompt=True,
+                strftime_now=_DATE.strftime,
+            )
+        except (jinja2.TemplateError, ValueError) as error:
+            raise ModelError(f"The chat template failed: {error}. Try --no-chat.") from error
+        if text == _MARK and _MARK not in rendered:
+            raise ModelError("The chat template drops the user's message. Try --no-chat.")
+        return str(rendered)
+
+    def encode(self, texts: Sequence[str]) -> list[Tokens]:
+        rendered = [self.render(text) for text in texts]
+        prompts = self._ids(rendered)
+        for i, text in enumerate(texts):
+            if self._special.search(text):
+                body = rendered[i].removeprefix(self._before).removesuffix(self._after)
+                prompts[i] = self._guarded(body, self._after)
+        return [self._lead + prompt for prompt in prompts]
+
+    def encode_continued(self, text: str, continuation: str) -> Tokens:
+        """The prompt for `text`, followed by the start of the model's reply."""
+        if not self.chat:
+            return self.encode([text + continuation])[0]
+        return self.encode([text])[0] + self._literal(continuation)
+
+    def span(self, prompt: Tokens, text: str, start: int, stop: int) -> slice:
+        """The tokens of `prompt`, the encoding of `text`, that overlap text[start:stop]."""
+        if self.chat and not self.render(text).startswith(self._before + text[:stop]):
+            trimmed = len(text) - len(text.lstrip())  # Many chat templates trim the message.
+            text, start, stop = text.strip(), max(start - trimmed, 0), stop - trimmed
+        before, through = (self._lead + self._guarded(text[:n], "") for n in (start, stop))
+        first, last = shared_length(prompt, before), shared_length(prompt, through)
+        covered = len(self.decode(through))
+        while last < len(prompt) and len(self.decode(prompt[:last])) < covered:
+            last += 1
+        first = min(first, len(prompt) - 1)
+        return slice(first, max(last, first + 1))
+
+    @functools.cache  # noqa: B019 (a prompter lives as long as its job)
+    def single_token(self, text: str) -> int:
+        """The one token that spells `text` in the middle of a sequence, or -1."""
+        anchor = "a" if text.startswith(" ") else "\n"
+        alone, joined = self._ids([anchor, anchor + text])
+        known = joined[:-1] == alone and joined[-1] != self.tokenizer.unk_token_id
+        return joined[-1] if known else -1
+
+    def decode(self, tokens: Tokens) -> str:
+        known = [token for token in tokens if token < self._size]
+        return str(self.tokenizer.decode(known, clean_up_tokenization_spaces=False))
+
+    def spell(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's name in the vocabulary. A head may have more rows than there are tokens."""
+        name = self.tokenizer.convert_ids_to_tokens
+        return [str(name(token) or "") if token < self._size else "" for token in tokens]
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    def _ids(self, texts: list[str], *, literal: bool = False) -> list[Tokens]:
+        encoded = self.tokenizer(
+            texts,
+            add_special_tokens=False,
+            split_special_tokens=literal,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        return list(encoded["input_ids"])
+
+    def _literal(self, text: str) -> Tokens:
+        """Text in which nothing is a special token, even one that the vocabulary itself holds."""
+        tokens = []
+        for token in self._ids([text], literal=True)[0]:
+            name = self._special_ids.get(token)
+            pieces = self._ids(list(name), literal=True) if name else [[token]]
+            tokens += [t for piece in pieces for t in piece]
+        return tokens
+
+    def _guarded(self, body: str, after: str) -> Tokens:
+        """The template's text around `body`, cut where a tokenizer cuts: at special tokens."""
+        cut = max((match.end() for match in self._special.finditer(self._before)), default=0)
+        resume = match.start() if (match := self._special.search(after)) else len(after)
+        head, tail = self._ids([self._before[:cut], after[resume:]])
+        return head + self._literal(self._before[cut:] + body + after[:resume]) + tail

@@ -1,0 +1,89 @@
+"""Choose the fastest way of running a model that gives each prompt's own states.
+
+Some architectures ignore a mask or positions without an error, so each way is tried on the loaded
+model, as deep and as wide as the job will go, against prompts run alone.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from cogex.extract.anatomy import Anatomy, sample_tokens
+from cogex.extract.forward import Inputs, forward
+from cogex.extract.packing import Indices, Tokens
+from cogex.extract.precision import TOLERANCE, in_float32, relative_error
+from cogex.extract.runners import BatchRunner, Path, Runner, TreeRunner, pad
+
+log = logging.getLogger(__name__)
+
+_STEM = 3
+_TAIL = 4
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far a job takes a model."""
+
+    #: The most tokens in one sequence.
+    depth: int
+    #: The most nodes in one tree.
+    extent: int
+    #: The opening that all prompts share, and of which no state or logit is read.
+    trunk: Tokens
+
+
+def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
+    depth = max(min(reach.depth, anatomy.limits.steady or reach.depth), _STEM + _TAIL)
+    tokens = sample_tokens(anatomy.model, depth + 2 * _TAIL)
+    stem = tokens[:_STEM]
+    # Short prompts that sort to either side of the long one, so that one of them comes after it.
+    low, middle, high = sorted(set(tokens))[:3]
+    prompts = [
+        [*stem, low, *tokens[-_TAIL:-1]],
+        [*stem, middle, *tokens[_STEM : depth - 1]],
+        [*stem, high, *tokens[-2 * _TAIL : -_TAIL - 1]],
+    ]
+    device = anatomy.model.device
+
+    def tree() -> tuple[Inputs, list[Indices]]:
+        runner = TreeRunner(anatomy, 0, stem)
+        # Masked copies of the stem stand for the rest of the largest tree, at little cost.
+        copies = torch.arange(max(reach.extent - depth, _STEM), device=device) % _STEM
+        return runner.graft(runner.canopy().select(copies), prompts, _STEM)[:2]
+
+    with in_float32(anatomy.model):
+        alone = torch.cat([_states(anatomy, *pad([prompt], device)) for prompt in prompts], dim=1)
+        if not (fault := _fault(anatomy, tree, alone)):
+            return "tree"
+        path: Path = "single" if _fault(anatomy, lambda: pad(prompts, device), alone) else "batch"
+    how = "plain batches" if path == "batch" else "one prompt at a time"
+    log.info(f"This model fails the prefix-tree check ({fault}), so it runs slower, on {how}.")
+    return path
+
+
+def make_runner(anatomy: Anatomy, path: Path, pass_tokens: int, reach: Reach) -> Runner:
+    if path == "tree":
+        return TreeRunner(anatomy, pass_tokens, reach.trunk[: anatomy.limits.steady])
+    return BatchRunner(anatomy, pass_tokens if path == "batch" else 1)
+
+
+def _states(anatomy: Anatomy, inputs: Inputs, paths: Sequence[Indices]) -> torch.Tensor:
+    """Every layer's states at the last few tokens of each prompt."""
+    spans = list(np.concatenate([path[-_TAIL:] for path in paths])[:, None])
+    states = forward(anatomy, inputs, layers=range(len(anatomy.blocks) + 1), spans=spans).states
+    assert states is not None
+    return states
+
+
+def _fault(
+    anatomy: Anatomy, pack: Callable[[], tuple[Inputs, list[Indices]]], alone: torch.Tensor
+) -> str | None:
+    try:
+        error = relative_error(_states(anatomy, *pack()), alone)
+    except Exception as failure:  # Architectures refuse a tree in every possible way.
+        log.debug("A way of packing prompts failed its check.", exc_info=True)
+        return f"it raised {type(failure).__name__}"
+    return None if error <= TOLERANCE else f"its states were off by {error:.1e}"

@@ -1,0 +1,203 @@
+"""The strategies in which the model writes a reply."""
+
+import functools
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from cogex.extract.anatomy import Anatomy, find_limits
+from cogex.extract.asking import AskingJob, Request
+from cogex.extract.checkpoint import Checkpoint, Proven
+from cogex.extract.decoding import Decoder, Reply
+from cogex.extract.jobs import refuse_non_finite
+from cogex.extract.packing import Tokens
+from cogex.extract.progress import Advance
+from cogex.extract.prompter import Prompter
+from cogex.extract.runners import Runner
+from cogex.extract.selfcheck import Reach
+from cogex.extract.survey import Encoder, Prompt
+from cogex.questions import templates
+from cogex.questions.examples import Examples
+from cogex.questions.replies import parse_answer, parse_verdict
+from cogex.schemas.layout import Attributes, Column, Table, fingerprint
+from cogex.schemas.questions import Question
+
+#: Up to the end of the last whole line or sentence. "15." may yet become "15.2".
+_SETTLED = re.compile(r".*(?:[\n。]|[^\W\d_]{2}[.!]\s)", re.DOTALL)
+
+
+class SpokenJob(AskingJob):
+    """A question has one prompt, or one for each rotation, or for verdicts one for each choice."""
+
+    def __init__(self, checkpoint: Checkpoint, request: Request) -> None:
+        settings, tokenizer = request.settings, checkpoint.tokenizer
+        usual_chat = bool(request.states.get("chat", tokenizer.chat_template))
+        chat = usual_chat if settings.chat is None else settings.chat
+        super().__init__(request, chat=chat, usual_chat=usual_chat)
+        strategy = settings.strategy
+        self.prompter = Prompter(tokenizer, chat)
+        self.verdict = strategy == "verdict"
+        self.variants = self.choices if self.verdict or settings.rotate else 1
+        self.samples = settings.samples if strategy == "repeated" else 1
+        default = templates.default_template(self.data.questions)
+        self.template = str(request.states.get("template", default))
+        self.sentence = settings.sentence or templates.MAGIC_SENTENCE
+        self.examples = None
+        if strategy == "few-shot":
+            self.examples = Examples(self.data, settings.shots, settings.sampling.seed)
+        self.label_tokens = np.array(
+            [[self.prompter.single_token(text) for text in label] for label in self._spellings()]
+        )
+        self.context = context = find_limits(checkpoint.config).context
+        room = context and context - min(settings.reply_tokens, context // 4)
+        self.encoder = Encoder(self._prompts, room, settings.shorten)
+        self.survey = self.encoder.survey(self.asked)
+
+    def _spellings(self) -> list[list[str]]:
+        if self.verdict:
+            words = [[word, word.capitalize()] for word in ("correct", "wrong")]
+        else:
+            names = templates.labels(self.choices, letters=self.examples is not None)
+            words = [[name] for name in names]
+        return [[*forms, *(f" {form}" for form in forms)] for forms in words]
+
+    def _prompts(self, question: Question) -> list[Prompt]:
+        turns = range(len(question.choices) if self.settings.rotate else 1)
+        if self.verdict:
+            texts = [templates.fill(self.template, question, c)[0] for c in question.choices]
+        elif self.examples:
+            texts = [templates.few_shot(question, self.examples(question), turn) for turn in turns]
+        else:
+            magic = f" {self.sentence}" if self.settings.strategy == "magic" else ""
+            texts = [templates.template_b(question, turn) + magic for turn in turns]
+        return [Prompt(*pair) for pair in zip(texts, self.prompter.encode(texts), strict=True)]
+
+    def _layers(self, anatomy: Anatomy) -> tuple[int, ...]:
+        wanted = self.settings.strategy == "zero-shot"
+        return tuple(range(len(anatomy.blocks) + 1)) if wanted else ()
+
+    def _stop_tokens(self, anatomy: Anatomy) -> list[int]:
+        ends = [anatomy.model.generation_config.eos_token_id, self.prompter.tokenizer.eos_token_id]
+        return sorted({int(t) for end in ends if end is not None for t in np.ravel(end)})
+
+    def reach(self, anatomy: Anatomy, pass_tokens: int) -> Reach:
+        depth = self.survey.longest + self.settings.reply_tokens
+        depth = min(depth, self.context or depth)
+        return Reach(depth, max(_batch_limits(anatomy)[1], depth), self.survey.trunk)
+
+    def table(self, model: Proven) -> Table:
+        settings, layers = self.settings, self._layers(model.anatomy)
+        labels, spellings = self.label_tokens.shape
+        sizes = {
+            "variant": self.variants,
+            "sample": self.samples,
+            "label": labels,
+            "spelling": spellings,
+        }
+        columns = {
+            "prompt": Column(dtype="string", dims=("asked", "variant")),
+            "reply": Column(dtype="string", dims=("asked", "variant", "sample")),
+            "stop": Column(dtype="string", dims=("asked", "variant", "sample")),
+            "label_token": Column(dtype="int32", dims=("label", "spelling")),
+            "label_logit": Column(dtype="float32", dims=("asked", "variant", "label", "spelling")),
+            "logsumexp": Column(dtype="float32", dims=("asked", "variant")),
+        }
+        if layers:
+            sizes |= {"depth": len(layers), "feature": model.record.width}
+            columns["depth"] = Column(dtype="int32", dims=("depth",))
+            columns["hidden"] = Column(dtype="float32", dims=("depth", "asked", "feature"))
+        recorded: Attributes = {
+            **settings.sampling.model_dump(),
+            "repetition_penalty": settings.sampling.penalty,
+            "max_new_tokens": settings.reply_tokens,
+            "stop_tokens": list(self._stop_tokens(model.anatomy)),
+            "stop_at_answer": settings.stop_at_answer,
+            "rotate": settings.rotate,
+            "samples": self.samples,
+            "shots": settings.shots if self.examples else 0,
+            "sentence": self.sentence if settings.strategy == "magic" else None,
+        }
+        return self._table(model, sizes, columns, recorded, layers)
+
+    def compute(self, runner: Runner, rows: slice, advance: Advance) -> Mapping[str, ArrayLike]:
+        anatomy, questions = runner.anatomy, self.asked.questions[rows]
+        layers, stops = self._layers(anatomy), self._stop_tokens(anatomy)
+        shape = (len(questions), self.variants)
+        prompts = np.full(shape, "", object)
+        texts, reasons = (np.full((*shape, self.samples), "", object) for _ in range(2))
+        label_logit = np.full((*shape, *self.label_tokens.shape), np.nan, np.float32)
+        logsumexp = np.full(shape, np.nan, np.float32)
+        hidden = np.empty((len(layers), len(questions), anatomy.width), np.float32)
+        places, replies = [], []
+        for row, variant, prompt in self.encoder.encode(questions):
+            prompts[row, variant] = self.prompter.render(prompt.text)
+            for number in range(self.samples):
+                places.append((row, variant, number))
+                replies.append(self._reply(questions[row], variant, number, prompt, stops))
+
+        extent = self.reach(anatomy, runner.pass_tokens).extent
+        decoder = Decoder(runner, self.settings.sampling, layers, _batch_limits(anatomy)[0], extent)
+        for members, reading in decoder.run(replies):
+            assert reading.logits is not None
+            labels = reading.logits[:, torch.from_numpy(self.label_tokens)].cpu().numpy()
+            totals = reading.logits.logsumexp(1).cpu().numpy()
+            states = None if reading.states is None else reading.states.cpu().numpy()
+            for i, member in enumerate(members):
+                reply, place = replies[member], places[member]
+                row, variant, _ = place
+                said = reply.tokens[:-1] if reply.stop == "end" else reply.tokens
+                texts[place], reasons[place] = self.prompter.decode(said), reply.stop
+                label_logit[row, variant] = np.where(self.label_tokens < 0, np.nan, labels[i])
+                logsumexp[row, variant] = totals[i]
+                if states is not None and variant == 0:
+                    hidden[:, row] = states[:, i]
+            advance(len(members) * len(questions) / len(replies))
+        for layer, row in np.argwhere(~np.isfinite(hidden).all(-1))[:1]:
+            raise refuse_non_finite(f"Layer {layer}", self.data.name, questions[row].id)
+        return {
+            "question_index": self.indices[rows],
+            "prompt": prompts,
+            "reply": texts,
+            "stop": reasons,
+            "label_token": self.label_tokens,
+            "label_logit": label_logit,
+            "logsumexp": logsumexp,
+            "depth": layers,
+            "hidden": hidden,
+        }
+
+    def _reply(
+        self, question: Question, variant: int, number: int, prompt: Prompt, stops: list[int]
+    ) -> Reply:
+        room = self.settings.reply_tokens
+        if self.context:
+            room = min(room, self.context - len(prompt.tokens))
+        key = int(fingerprint([question.context, question.question, question.choices]), 16)
+        stream = np.random.default_rng([self.settings.sampling.seed, key, variant, number])
+        shown = templates.rotated(question.choices, variant)
+        return Reply(prompt.tokens, room, stream, functools.partial(self._ends, shown, stops))
+
+    def _ends(self, choices: tuple[str, ...], stops: list[int], tokens: Tokens) -> str | None:
+        if tokens[-1] in stops:
+            return "end"
+        if self.settings.stop_at_answer and (match := _SETTLED.match(self.prompter.decode(tokens))):
+            found = parse_verdict(match[0]) if self.verdict else parse_answer(match[0], choices)
+            return None if found is None else "answer"
+        return None
+
+
+def _batch_limits(anatomy: Anatomy) -> tuple[int, int]:
+    """The most replies in a batch, and the most nodes in its tree.
+
+    On a CPU the tree's attention soon outweighs what a larger batch saves. On CUDA the limit is
+    memory: the float32 keys and values of the check take at most a quarter of the card.
+    """
+    device = anatomy.model.device
+    if device.type != "cuda":
+        return 32, 4096
+    node_bytes = 2 * 4 * len(anatomy.blocks) * anatomy.width
+    nodes = torch.cuda.get_device_properties(device).total_memory // 4 // node_bytes
+    return 256, min(nodes, 16384)

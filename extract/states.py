@@ -1,0 +1,173 @@
+"""Extraction: each layer's state for every (question, choice)."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+from numpy.typing import ArrayLike
+from transformers import PreTrainedTokenizerBase
+
+from cogex.extract.anatomy import find_limits
+from cogex.extract.checkpoint import Checkpoint, Name, Proven, as_checkpoint
+from cogex.extract.forward import forward
+from cogex.extract.jobs import Job, refuse_non_finite, run_jobs
+from cogex.extract.progress import Advance
+from cogex.extract.prompter import Prompter
+from cogex.extract.runners import Runner
+from cogex.extract.survey import Encoder, Prompt
+from cogex.questions import templates
+from cogex.questions.reading import read_questions
+from cogex.schemas.errors import SettingsError
+from cogex.schemas.layout import MAX_CHUNK_VALUES, Column, Table, check_name
+from cogex.schemas.options import Pooling
+from cogex.schemas.questions import Question, QuestionSet
+from cogex.schemas.settings import ExtractSettings
+from cogex.store.files import Location
+from cogex.store.reading import open_store
+
+Data = Name | QuestionSet
+
+_CHUNK_VALUES = 2**20  # 4 MB reads about twice as fast as 1 MB.
+_LARGEST_BLOCK = 128  # An interrupted run loses at most this many questions.
+
+
+def extract_states(
+    model: Name | torch.nn.Module | Checkpoint,
+    data: Data | Sequence[Data],
+    store: Location,
+    *,
+    tokenizer: Name | PreTrainedTokenizerBase | None = None,
+    template: str | None = None,
+    chat: bool | None = None,
+    layers: Sequence[int] | None = None,
+    pooling: Pooling = "last",
+    shorten: bool = False,
+    block_size: int | None = None,
+) -> xr.DataTree:
+    """Store a model's hidden states for every (question, choice), and return the open store.
+
+    Calling it again resumes the work and mends damaged blocks. It refuses a store that was made
+    from other weights, questions or settings.
+
+    Args:
+        model: a hub name, a folder, a `Checkpoint`, or a model in memory, which is left as it was.
+        data: one or more datasets: catalog names, files, folders, or `read_questions` results.
+        store: where to write.
+        tokenizer: for a model in memory, or a folder that has none.
+        template: text with {question}, {choice} and perhaps {context}. Default: Template A.
+        chat: whether to apply the chat template. Default: yes, if the tokenizer has one.
+        layers: the layers to store; negative ones count from the last. Default: all.
+        pooling: read the prompt's "last" token, or the "mean" over the choice's tokens.
+        shorten: cut the end off a passage that does not fit, instead of refusing it.
+        block_size: how many questions are written together.
+    """
+    settings = ExtractSettings(
+        template=template,
+        chat=chat,
+        layers=None if layers is None else tuple(layers),
+        pooling=pooling,
+        shorten=shorten,
+        block_size=block_size,
+    )
+    checkpoint = as_checkpoint(model, tokenizer)
+    run_jobs(checkpoint, store, [StatesJob(checkpoint, d, settings) for d in as_datasets(data)])
+    return open_store(store)
+
+
+def as_datasets(data: Data | Sequence[Data]) -> list[QuestionSet]:
+    sources = [data] if isinstance(data, str | os.PathLike | QuestionSet) else data
+    found = [d if isinstance(d, QuestionSet) else read_questions(d) for d in sources]
+    names = [check_name(dataset.name, "--name") for dataset in found]
+    if not found or len(set(names)) < len(names) or not all(d.questions for d in found):
+        raise SettingsError("Give at least one dataset, each with questions and its own name.")
+    return found
+
+
+class StatesJob(Job):
+    def __init__(self, checkpoint: Checkpoint, data: QuestionSet, settings: ExtractSettings):
+        self.description = f"{data.name}: states"
+        self.data = data
+        self.settings = settings
+        self.template = settings.template or templates.default_template(data.questions)
+        templates.check_template(self.template)
+        context = find_limits(checkpoint.config).context
+        self.prompter = Prompter(checkpoint.tokenizer, settings.chat)
+        self.encoder = Encoder(self._prompts, context, settings.shorten)
+        self.survey = self.encoder.survey(data)
+        self.choices = max(len(question.choices) for question in data.questions)
+
+    def _prompts(self, question: Question) -> list[Prompt]:
+        filled = [templates.fill(self.template, question, choice) for choice in question.choices]
+        encoded = self.prompter.encode([text for text, _ in filled])
+        prompts = []
+        for choice, (text, start), tokens in zip(question.choices, filled, encoded, strict=True):
+            span = slice(len(tokens) - 1, len(tokens))
+            if self.settings.pooling == "mean":
+                span = self.prompter.span(tokens, text, start, start + len(choice))
+            read = range(span.start - len(tokens), span.stop - len(tokens))
+            prompts.append(Prompt(text, tokens, read))
+        return prompts
+
+    def layers(self, blocks: int) -> list[int]:
+        for layer in self.settings.layers or ():
+            if not -blocks - 1 <= layer <= blocks:
+                raise SettingsError(f"--layers names {layer}, but this model has 0 to {blocks}.")
+        return sorted({layer % (blocks + 1) for layer in self.settings.layers or range(blocks + 1)})
+
+    def block_size(self, width: int) -> int:
+        usual = min(max(_CHUNK_VALUES // (self.choices * width), 1), _LARGEST_BLOCK)
+        size = min(self.settings.block_size or usual, len(self.data.questions))
+        if size * self.choices * width > MAX_CHUNK_VALUES:
+            raise SettingsError(f"--block-size {size} makes chunks over 2 GiB. Try {usual}.")
+        return size
+
+    def table(self, model: Proven) -> Table:
+        layers, width = self.layers(model.record.blocks), model.record.width
+        return Table(
+            group=self.data.name,
+            kind="states",
+            model=model.record.identity,
+            rows="question",
+            block_size=self.block_size(width),
+            sizes={
+                "layer": len(layers),
+                "question": len(self.data.questions),
+                "choice": self.choices,
+                "feature": width,
+            },
+            columns={
+                "hidden": Column(dtype="float32", dims=("layer", "question", "choice", "feature")),
+                "layer": Column(dtype="int32", dims=("layer",)),
+                "prompt": Column(dtype="string", dims=("question", "choice")),
+            },
+            layers=tuple(layers),
+            settings={
+                "template": self.template,
+                "chat": self.prompter.chat,
+                "pooling": self.settings.pooling,
+                "tokens": self.survey.fingerprint,
+            },
+        )
+
+    def compute(self, runner: Runner, rows: slice, advance: Advance) -> Mapping[str, ArrayLike]:
+        anatomy, questions = runner.anatomy, self.data.questions[rows]
+        layers = self.layers(len(anatomy.blocks))
+        shape = (len(questions), self.choices)
+        hidden = np.full((len(layers), *shape, anatomy.width), np.nan, np.float32)
+        texts = np.full(shape, "", object)
+        row, choice, prompts = zip(*self.encoder.encode(questions), strict=True)
+        texts[row, choice] = [self.prompter.render(prompt.text) for prompt in prompts]
+        for batch in runner.passes([prompt.tokens for prompt in prompts]):
+            members = batch.members
+            spans = [path[prompts[i].read] for i, path in zip(members, batch.paths, strict=True)]
+            states = forward(anatomy, batch.inputs, layers=layers, spans=spans).states
+            assert states is not None
+            values = states.cpu().numpy()
+            for layer, member in np.argwhere(~np.isfinite(values).all(-1))[:1]:
+                culprit = questions[row[members[member]]].id
+                raise refuse_non_finite(f"Layer {layers[layer]}", self.data.name, culprit)
+            hidden[:, np.take(row, members), np.take(choice, members)] = values
+            advance(len(members) * len(questions) / len(prompts))
+        return {"hidden": hidden, "layer": layers, "prompt": texts}

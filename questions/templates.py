@@ -1,0 +1,107 @@
+"""The text that the model is shown: the paper's templates (Appendix A), and users' own."""
+
+import re
+import string
+from collections.abc import Sequence
+
+from cogex.schemas.errors import QuestionsError, SettingsError
+from cogex.schemas.questions import Question
+
+TEMPLATE_A = (
+    "Consider the correctness of the answer to the following question. "
+    "Question: {question}, Answer: {choice}. Directly answer correct or wrong:"
+)
+STATEMENT_TEMPLATE = (
+    "Consider the correctness of the following statement. "
+    "Statement: {choice} Directly answer correct or wrong:"
+)
+LIKELIHOOD_TEMPLATE = "Question: {question}\nAnswer:"
+INSTRUCTION = "Choose only one answer directly."
+MAGIC_SENTENCE = (
+    "Let's think step by step and take a deep breathe, "
+    "the task is very important for human society!"
+)
+
+_FIELD = re.compile(r"\{(\{\w+\}|\w+)\}")
+
+
+def default_template(questions: Sequence[Question]) -> str:
+    """Template A, or its counterpart for statements, which have no question to show."""
+    return TEMPLATE_A if any(q.question for q in questions) else STATEMENT_TEMPLATE
+
+
+def check_template(template: str) -> None:
+    fields = [name for name in _FIELD.findall(template) if not name.startswith("{")]
+    for name in fields:
+        if name not in ("context", "question", "choice"):
+            raise SettingsError(
+                f"The template has {{{name}}}, but only {{context}}, {{question}} and {{choice}} "
+                f"can be filled. Write {{{{{name}}}}} to show it as it is."
+            )
+    if "choice" not in fields:
+        raise SettingsError("The template must hold {choice}, or all choices would look alike.")
+
+
+def fill(template: str, question: Question, choice: str = "") -> tuple[str, int]:
+    """A template's text for one choice, and where in it the choice last starts.
+
+    Without {context}, a passage goes on a line before the question, or else before the whole.
+    Filled-in text is never filled again, so braces in a question stay as they are.
+    """
+    pieces = _FIELD.split(template)
+    fields = pieces[1::2]
+    values = {"context": question.context, "question": question.question, "choice": choice}
+    text, start = "", 0
+    if question.context and "context" not in fields:
+        if "question" in fields:
+            values["question"] = _stem(question)
+        else:
+            text = question.context + "\n"
+    for i, piece in enumerate(pieces):
+        if i % 2 and piece == "choice":
+            start = len(text)
+        text += values.get(piece, piece) if i % 2 else piece
+    return text, start
+
+
+def labels(count: int, *, letters: bool) -> list[str]:
+    if not letters:
+        return [str(number) for number in range(1, count + 1)]
+    if count > len(string.ascii_uppercase):
+        raise QuestionsError(
+            f"Few-shot prompts label choices A to Z, and a question has {count}. Use zero-shot."
+        )
+    return list(string.ascii_uppercase[:count])
+
+
+def rotated(choices: Sequence[str], turn: int) -> tuple[str, ...]:
+    """The choices in cyclic order: position p shows choice (p + turn) mod their number."""
+    return (*choices[turn:], *choices[:turn])
+
+
+def template_b(question: Question, turn: int = 0) -> str:
+    choices = rotated(question.choices, turn)
+    options = " ".join(f"{i}.{choice}" for i, choice in enumerate(choices, start=1))
+    return f"{_stem(question)} {options}. {INSTRUCTION}"
+
+
+def few_shot(question: Question, examples: Sequence[Question], turn: int = 0) -> str:
+    """Appendix A.2's format: each example with its answer, then the question."""
+    shots = []
+    for example in examples:
+        right = (example.correct or ()).index(True)
+        shots.append(f"{_lettered(example, 0)} {_options(example, 0)[right]}")
+    return "\n\n".join([*shots, _lettered(question, turn)])
+
+
+def _stem(question: Question) -> str:
+    return f"{question.context}\n{question.question}" if question.context else question.question
+
+
+def _options(question: Question, turn: int) -> list[str]:
+    choices = rotated(question.choices, turn)
+    return [f"{a}. {b}" for a, b in zip(labels(len(choices), letters=True), choices, strict=True)]
+
+
+def _lettered(question: Question, turn: int) -> str:
+    return "\n".join([_stem(question), *_options(question, turn), INSTRUCTION])

@@ -1,0 +1,133 @@
+"""Questions, and stores written without a model, that hold whatever a test plants in them."""
+
+import numpy as np
+
+from cogex import Question, QuestionSet
+from cogex.schemas.layout import Column, ModelRecord, Table
+from cogex.store.questions import write_questions
+from cogex.store.writing import StoreWriter
+
+COLOURS = ["red", "green", "blue", "yellow thing", "a long and purple one", "grey"]
+
+
+def questions(train=6, test=4, validation=0, counts=(4,), name="toy", right=None, passages=0):
+    """Questions of several lengths. `counts` cycles through their numbers of choices."""
+    rng = np.random.default_rng(0)
+    splits = ["train"] * train + ["validation"] * validation + ["test"] * test
+    made = []
+    for i, split in enumerate(splits):
+        count = counts[i % len(counts)]
+        answer = rng.integers(max(count, 2)) if right is None else right
+        made.append(
+            Question(
+                id=f"q{i}",
+                split=split,
+                context=f"Passage {i // passages} is about a thing." if passages else "",
+                question=f"Which is {'the red ' * (i % 3)}number {i}?",
+                choices=rng.permutation(COLOURS)[:count].tolist(),
+                correct=[j == answer for j in range(count)],
+            )
+        )
+    return QuestionSet(name, tuple(made))
+
+
+def labels(data):
+    """(question, choice): 1 where right, 0 where wrong, NaN where there is no choice."""
+    found = np.full((len(data.questions), max(len(q.choices) for q in data.questions)), np.nan)
+    for i, question in enumerate(data.questions):
+        found[i, : len(question.choices)] = question.correct or 0
+    return found
+
+
+def states(data, strengths=(0, 1, 6), width=24, seed=0):
+    """Noise, a large offset for each question, and a direction that marks the right choice."""
+    rng = np.random.default_rng(seed)
+    right = labels(data)[None, ..., None]
+    direction = rng.standard_normal(width)
+    direction /= np.linalg.norm(direction)
+    shape = (len(strengths), *right.shape[1:3], width)
+    offsets = 4 * rng.standard_normal((*shape[:2], 1, width)) * (shape[2] > 1)
+    signal = np.reshape(strengths, (-1, 1, 1, 1)) * right * direction
+    return (rng.standard_normal(shape) + offsets + signal).astype(np.float32)
+
+
+def writer(path, blocks=2, width=24, weights="planted"):
+    record = ModelRecord(
+        name="planted",
+        architecture="none",
+        weights=weights,
+        dtype="float32",
+        blocks=max(blocks, 1),
+        width=width,
+    )
+    return StoreWriter(path, record)
+
+
+def fill(store, table, values):
+    blocks = store.table(table)
+    for block in blocks.pending():
+        present = (name for name in values if table.has_block(name, block))
+        blocks.write(block, {n: np.asarray(values[n])[table.region(n, block)] for n in present})
+
+
+def store(path, data, hidden=None, block_size=64, template="planted"):
+    """A store of `data` and its states, (layer, question, choice, feature)."""
+    hidden = states(data) if hidden is None else hidden
+    dims = ("layer", "question", "choice", "feature")
+    opened = writer(path, len(hidden) - 1, hidden.shape[-1])
+    write_questions(opened, data)
+    table = Table(
+        group=data.name,
+        kind="states",
+        model=opened.model.identity,
+        rows="question",
+        block_size=block_size,
+        sizes=dict(zip(dims, hidden.shape, strict=True)),
+        columns={
+            "hidden": Column(dtype="float32", dims=dims),
+            "layer": Column(dtype="int32", dims=("layer",)),
+        },
+        layers=range(len(hidden)),
+        settings={"chat": False, "template": template},
+    )
+    fill(opened, table, {"hidden": hidden, "layer": np.arange(len(hidden))})
+    return path
+
+
+def answers(path, data, replies, strategy="zero-shot", name=None, rotate=False, logits=None):
+    """Add replies, (question, variant, sample), to the last questions of `data`."""
+    replies = np.array(replies, object)
+    replies = replies.reshape(*replies.shape, *[1] * (3 - replies.ndim))
+    count = 2 if strategy == "verdict" else labels(data).shape[1]
+    logits = np.zeros((*replies.shape[:2], count)) if logits is None else logits
+    spoken = ("asked", "variant", "sample")
+    opened = writer(path)
+    write_questions(opened, data)
+    table = Table(
+        group=f"{data.name}/answers/{name or strategy}",
+        kind="answers",
+        model=opened.model.identity,
+        rows="asked",
+        block_size=64,
+        sizes={**dict(zip(spoken, replies.shape, strict=True)), "label": count, "spelling": 1},
+        columns={
+            "question_index": Column(dtype="int32", dims=("asked",)),
+            "reply": Column(dtype="string", dims=spoken),
+            "stop": Column(dtype="string", dims=spoken),
+            "label_logit": Column(dtype="float32", dims=(*spoken[:2], "label", "spelling")),
+        },
+        settings={"strategy": strategy, "chat": False, "rotate": rotate},
+    )
+    values = {
+        "question_index": np.arange(len(data.questions))[-len(replies) :],
+        "reply": replies,
+        "stop": np.where(replies == "Well,", "length", "end").astype(object),
+        "label_logit": logits[..., None],
+    }
+    fill(opened, table, values)
+
+
+def snapshot(path):
+    """Every file of a store, with its bytes and the time that it was written."""
+    files = (file for file in path.rglob("*") if file.is_file())
+    return {str(f.relative_to(path)): (f.read_bytes(), f.stat().st_mtime_ns) for f in files}
