@@ -4,6 +4,7 @@ import logging
 
 import click
 
+from cogex.commands import analyze, answer, demo, extract, questions
 from cogex.schemas.errors import CogexError
 
 
@@ -34,3 +35,15 @@ class _Group(click.Group):
 @click.version_option(package_name="cogex")
 def main() -> None:
     """Measure what a language model knows against what it says."""
+
+
+for _command in (
+    demo.demo,
+    questions.questions,
+    questions.datasets,
+    extract.extract,
+    answer.answer,
+    analyze.probe,
+    analyze.gap,
+):
+    main.add_command(_command)

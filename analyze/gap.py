@@ -1,0 +1,195 @@
+"""The gap: what a model knows against what it says, on the same questions."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+import xarray as xr
+
+from cogex.analyze.expression import Measure, measures
+from cogex.analyze.knowledge import probe_dataset
+from cogex.analyze.scoring import Array
+from cogex.analyze.statistics import BOUNDS, accuracy_interval, agreement_test, bootstrap_interval
+from cogex.questions.roles import clusters, labelled_splits, resolve_roles, scored_split
+from cogex.schemas.errors import StoreError
+from cogex.schemas.options import Strategy
+from cogex.schemas.questions import Question
+from cogex.store.questions import stored_questions
+from cogex.store.reading import Source, as_tree, datasets, runs
+
+log = logging.getLogger(__name__)
+
+
+def gap(
+    store: Source,
+    *,
+    dataset: str | Sequence[str] = (),
+    method: str | Sequence[str] = ("pca", "svm"),
+    run: str | Sequence[str] = (),
+    layers: Sequence[int] | None = None,
+    score_on: str | None = None,
+    seed: int = 0,
+) -> xr.DataTree:
+    """Set every stored run of answers beside the probes.
+
+    The result has a child for each dataset. It holds all that `probe` returns, what the model says
+    along `strategy`, and the comparisons along `probe` and `strategy`; see docs/answers.md.
+
+    Args:
+        run: which runs of answers to score. Default: all.
+        store, dataset, method, layers, score_on, seed: as for `probe`.
+    """
+    tree, results = as_tree(store), {}
+    names = [run] if isinstance(run, str) else run
+    nodes = datasets(tree, dataset)
+    stored = sorted({name for node in nodes.values() for name in runs(node)})
+    if not stored:
+        raise StoreError("There are no answers to compare yet. Run `cogex answer MODEL STORE`.")
+    if unknown := [name for name in names if name not in stored]:
+        raise StoreError(f"There is no run {unknown[0]!r}. The runs are: {', '.join(stored)}.")
+    for name, node in nodes.items():
+        chosen = {key: value for key, value in runs(node).items() if key in (names or stored)}
+        if not chosen:
+            log.info(f"{name} has no such answers, so it is left out. `cogex answer` adds them.")
+            continue
+        data = stored_questions(node)
+        roles = resolve_roles(data, score_on) if "hidden" in node else None
+        scored = roles.score if roles else labelled_splits(data)[scored_split(data, score_on)]
+        questions = [data.questions[i] for i in scored]
+        cluster = np.array(clusters(data.questions))[scored]
+        result = _says(node, chosen, np.array(scored), questions, cluster, seed)
+        if roles:
+            knows = probe_dataset(node, data, roles, method, layers, seed)
+            result = xr.merge([knows, result], join="exact", combine_attrs="no_conflicts")
+            result = result.assign(_compare(result, cluster, seed))
+        results[name] = result
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+
+
+def _says(
+    node: xr.DataTree,
+    chosen: dict[str, xr.Dataset],
+    scored: Array,
+    questions: list[Question],
+    cluster: Array,
+    seed: int,
+) -> xr.Dataset:
+    order = get_args(Strategy)
+    rows = {}
+    for name in sorted(chosen, key=lambda n: (order.index(chosen[n].attrs["strategy"]), n)):
+        run = chosen[name]
+        _, asked, at = np.intersect1d(run["question_index"].values, scored, return_indices=True)
+        if not len(at):
+            log.warning(f"{node.name}: {name} answers none of the scored questions; see --split.")
+            continue
+        chat = run.attrs["chat"]
+        if chat != node.attrs.get("chat", chat) and run.attrs["strategy"] != "likelihood":
+            log.warning(f"{node.name}: {name} and the states differ in their use of --chat.")
+        loaded = run.drop_vars("hidden", errors="ignore").compute().isel(asked=asked)
+        for key, measure in measures(name, loaded, [questions[i] for i in at]).items():
+            rows[key] = _row(measure, at, cluster, seed).assign(kind=run.attrs["strategy"])
+    if not rows:
+        raise StoreError(
+            f"No run answers the scored questions of {node.name}. Run `cogex answer` with "
+            f"--split {questions[0].split}."
+        )
+    width = max(len(question.choices) for question in questions)
+    choices, correct = (
+        np.full((len(scored), width), "", object),
+        np.zeros((len(scored), width), bool),
+    )
+    for i, question in enumerate(questions):
+        choices[i, : len(question.choices)] = question.choices
+        correct[i, : len(question.choices)] = question.correct
+    return (
+        xr.concat(list(rows.values()), "strategy", data_vars="all", join="outer")
+        .assign(
+            context=("question", np.array([q.context for q in questions], object)),
+            question_text=("question", np.array([q.question for q in questions], object)),
+            choice_count=("question", [len(q.choices) for q in questions]),
+            choice_text=(("question", "choice"), choices),
+            correct=(("question", "choice"), correct),
+        )
+        .assign_coords(
+            strategy=list(rows),
+            bound=BOUNDS,
+            question=np.array([question.id for question in questions], object),
+        )
+        .assign_attrs(scored=len(scored), seed=seed)
+    )
+
+
+def _row(measure: Measure, at: Array, cluster: Array, seed: int) -> xr.Dataset:
+    """A measure's summary, and its outcomes spread over all scored questions."""
+
+    def spread(values: Array, fill: object, dtype: type) -> tuple[str, Array]:
+        whole: Array = np.full(len(cluster), fill, dtype)
+        whole[at] = values
+        return "question", whole
+
+    def curve(values: Array | None, dim: str) -> xr.DataArray:
+        values = np.empty(0) if values is None else values
+        return xr.DataArray(values, {dim: np.arange(1, len(values) + 1)}, dim)
+
+    return xr.Dataset(
+        {
+            "asked": len(at),
+            "says": measure.credit.mean(),
+            "says_interval": ("bound", list(accuracy_interval(measure.credit, cluster[at], seed))),
+            "guess": measure.guess.mean(),
+            "unreadable": measure.unreadable.mean(),
+            "cut_off": measure.cut_off.mean(),
+            "says_at_chance": measure.at_chance.mean(),
+            "likeliest_label": measure.likeliest.mean(),
+            "any_of": curve(measure.any_of, "k"),
+            "any_of_guess": curve(measure.any_of_guess, "k"),
+            "position_share": curve(measure.position_share, "position"),
+            "position_accuracy": curve(measure.position_accuracy, "position"),
+            "said_credit": spread(measure.credit, np.nan, float),
+            "said_credit_at_chance": spread(measure.at_chance, np.nan, float),
+            "said_pick": spread(measure.pick, -1, int),
+            "reply": spread(measure.reply, "", object),
+        }
+    )
+
+
+def _compare(result: xr.Dataset, cluster: Array, seed: int) -> xr.Dataset:
+    """Each probe against each strategy, on the questions that the strategy was asked."""
+    said, fair = result["said_credit"].values, result["said_credit_at_chance"].values
+    # Shared credit becomes right or wrong by a seeded draw, a separate one for each side.
+    draws = np.random.default_rng(seed).random((2, len(cluster)))
+    baseline = np.flatnonzero(result["kind"].values == "zero-shot")[:1]
+    grid = []
+    for known, clears in zip(result["credit"].values, result["clears_control"].values, strict=True):
+        cells: list[dict[str, Any]] = []
+        for spoken, at_chance in zip(said, fair, strict=True):
+            on = ~np.isnan(spoken)
+            interval = bootstrap_interval((known - spoken)[on], cluster[on], seed)
+            fair_interval = bootstrap_interval((known - at_chance)[on], cluster[on], seed)
+            test = agreement_test((draws[0] < known)[on], (draws[1] < spoken)[on])
+            cells.append(
+                {
+                    "gap": (known - spoken)[on].mean(),
+                    "gap_interval": ("bound", list(interval)),
+                    "gap_claimed": bool(clears) and interval[0] > 0,
+                    "gap_at_chance": (known - at_chance)[on].mean(),
+                    "gap_at_chance_interval": ("bound", list(fair_interval)),
+                    "gap_closed": np.nan,
+                    "table": (("known", "said"), np.array(test.table)),
+                    "consistency": test.consistency,
+                    "expected": test.expected,
+                    "p_value": test.p_value,
+                    "fisher_p_value": test.fisher_p_value,
+                    "mcnemar_p_value": test.mcnemar_p_value,
+                }
+            )
+        for base in (b for b in baseline if cells[b]["gap_claimed"]):
+            for i, cell in enumerate(cells):
+                on = ~np.isnan(said[i] + said[base])
+                room = (known - said[base])[on].sum()
+                if i != base and room > 0:
+                    cell["gap_closed"] = (said[i] - said[base])[on].sum() / room
+        grid.append(xr.concat([xr.Dataset(c) for c in cells], "strategy", data_vars="all"))
+    both = xr.concat(grid, "probe", data_vars="all")
+    return both.assign_coords(known=[True, False], said=[True, False])

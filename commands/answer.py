@@ -1,0 +1,85 @@
+"""`cogex answer`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from cogex.commands import options
+from cogex.commands.data_options import DataFlags, data_options
+from cogex.schemas.options import Strategy
+
+if TYPE_CHECKING:
+    from cogex.extract.checkpoint import Checkpoint
+
+
+@click.command()
+@options.model_options
+@click.argument("store")
+@click.option("--strategy", type=click.Choice(get_args(Strategy)), help="Default: zero-shot.")
+@click.option("--dataset", multiple=True, help="Only this dataset; or with --data, its name.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "validation", "test", "all"]),
+    help="The questions to ask. Default: those that probes are scored on.",
+)
+@click.option("--greedy", is_flag=True, help="Take the likeliest token instead of sampling.")
+@click.option("--temperature", type=float, help="Default: 1.2.")
+@click.option("--top-p", type=float, help="Default: 0.9.")
+@click.option("--top-k", type=int, help="Default: 50. 0 keeps every token.")
+@click.option("--repetition-penalty", type=float, help="Default: 1.05, or none with --greedy.")
+@click.option("--seed", type=int, help="Seeds sampling and few-shot examples. Default: 0.")
+@click.option(
+    "--max-new-tokens",
+    type=int,
+    help="Default: 64; 256 for magic; 16 for verdict. The paper's is 2048.",
+)
+@click.option("--stop-at-answer", is_flag=True, help="End a reply once it holds an answer.")
+@click.option("--rotate", is_flag=True, help="Ask with the choices in each cyclic order.")
+@click.option("--shots", type=int, help="For few-shot: how many examples. Default: 2.")
+@click.option("--sentence", help="For magic: what to add. Default: the paper's sentence.")
+@click.option("--samples", type=int, help="For repeated: how many replies. Default: 8.")
+@options.chat_option
+@options.shorten_option
+@click.option("--data", multiple=True, help="Add these questions to the store, and ask them.")
+@data_options
+def answer(
+    load: Callable[[], Checkpoint],
+    store: str,
+    dataset: tuple[str, ...],
+    data: tuple[str, ...],
+    data_flags: DataFlags,
+    **values: Any,
+) -> None:
+    """Store a model's answers to the questions in STORE, or to --data.
+
+    Runs with other settings stand side by side. Run the same command again to resume it.
+    """
+    from cogex.schemas.settings import Sampling
+
+    given = {key: value for key, value in values.items() if value is not None}
+    sampling = Sampling(**{key: given.pop(key) for key in Sampling.model_fields if key in given})
+    flags = dataclasses.replace(data_flags, name=None)
+    if data or flags.train or flags.validation or flags.test:
+        if len(dataset) > 1:
+            raise click.UsageError("With --data, --dataset gives the one new dataset its name.")
+        given["data"] = dataclasses.replace(flags, name=next(iter(dataset), None)).read(data)
+    elif dataclasses.replace(flags, limit=None).given:
+        raise click.UsageError("The options for reading questions need --data.")
+    elif flags.limit and not flags.limit.isdecimal():
+        raise click.UsageError("Without --data, --limit takes one number; see also --split.")
+    else:
+        given |= {"dataset": dataset, "limit": int(flags.limit) if flags.limit else None}
+    checkpoint = load()
+    from cogex.extract import answers
+
+    tree = answers.answer(checkpoint, store, name=data_flags.name, sampling=sampling, **given)
+    click.echo(f"The answers are in {tree.encoding['source']}. Next: `cogex gap`.", err=True)
+
+
+for _option in answer.params:
+    if isinstance(_option, click.Option) and _option.name == "name":
+        _option.help = "The run's name. Default: the strategy, and any setting that is changed."

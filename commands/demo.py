@@ -1,0 +1,26 @@
+"""`cogex demo`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from cogex.commands.output import print_tables
+from cogex.schemas.options import DEMO_FOLDER, DEMO_MODEL
+
+
+@click.command()
+@click.argument("folder", default=DEMO_FOLDER)
+@click.option("--model", default=DEMO_MODEL, show_default=True, help="A hub name or a folder.")
+def demo(folder: str, model: str) -> None:
+    """Run the whole job on bundled questions, into FOLDER."""
+    from cogex.report.tables import gap_tables
+    from cogex.study import demo as job
+
+    print_tables(gap_tables(job.demo(folder, model=model), brief=True))
+    store = shlex.quote(str(Path(folder) / job.STORE))
+    click.echo(
+        f"\nThe layer curve is in {Path(folder) / job.FIGURE}. Next, try to close the gap:\n"
+        f"  cogex answer {shlex.quote(model)} {store} --strategy likelihood\n"
+        f"  cogex gap {store}"
+    )

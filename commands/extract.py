@@ -1,0 +1,86 @@
+"""`cogex extract`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, get_args
+
+import click
+
+from cogex.commands import options
+from cogex.commands.data_options import DataFlags, data_options
+from cogex.commands.output import print_json
+from cogex.schemas.options import Pooling
+
+if TYPE_CHECKING:
+    from cogex.extract.checkpoint import Checkpoint
+    from cogex.extract.preview import Preview
+
+
+@click.command()
+@options.model_options
+@click.argument("data", nargs=-1)
+@click.option("-o", "--output", "store", metavar="STORE", help="The store to write, or resume.")
+@click.option("--template", help="Text with {question}, {choice} and perhaps {context}.")
+@options.chat_option
+@options.layers_option
+@click.option(
+    "--pooling",
+    type=click.Choice(get_args(Pooling)),
+    default="last",
+    help="Read the prompt's last token (the default), or the mean over the choice's tokens.",
+)
+@options.shorten_option
+@click.option("--block-size", type=int, help="How many questions are written together.")
+@click.option("--dry-run", is_flag=True, help="Show a prompt and the cost; load no weights.")
+@options.json_option
+@data_options
+def extract(
+    load: Callable[[], Checkpoint],
+    data: tuple[str, ...],
+    store: str | None,
+    dry_run: bool,
+    as_json: bool,
+    data_flags: DataFlags,
+    **settings: Any,
+) -> None:
+    """Store a model's hidden states for every (question, choice).
+
+    MODEL is a hub name or a folder. DATA is a catalog name, a file or a folder. Run the same
+    command again to resume it.
+    """
+    if as_json and not dry_run:
+        raise click.UsageError("--json goes with --dry-run.")
+    if not store and not dry_run:
+        raise click.UsageError("Name the store to write with -o STORE.")
+    datasets, checkpoint = data_flags.read(data), load()
+    if store and not dry_run:
+        from cogex.extract.states import extract_states
+
+        source = extract_states(checkpoint, datasets, store, **settings).encoding["source"]
+        click.echo(f"The states are in {source}. Next: `cogex probe` or `cogex answer`.", err=True)
+        return
+    from cogex.extract.preview import preview
+    from cogex.schemas.settings import ExtractSettings
+
+    previews = [preview(checkpoint, d, ExtractSettings(**settings)) for d in datasets]
+    if as_json:
+        print_json([dataclasses.asdict(p) for p in previews])
+    else:
+        click.echo("\n\n".join(map(_describe, previews)))
+
+
+def _describe(p: Preview) -> str:
+    from rich.filesize import decimal
+
+    mode = "with" if p.chat else "without"
+    return (
+        f"{p.dataset}: {p.questions:,} questions, {p.prompts:,} prompts, {mode} a chat template\n"
+        f"--- first prompt ---\n{p.prompt}\n--- end ---\n"
+        f"Token read: {' '.join(map(repr, p.read))}\n"
+        f"Tokens: {p.tokens:,} in all, {p.longest:,} in the longest prompt, "
+        f"{p.tree_tokens:,} to run as a prefix tree ({p.tokens / p.tree_tokens:.1f}x fewer)\n"
+        f"Disk: about {decimal(p.states_bytes)} for {p.layers} layers, "
+        f"and {decimal(p.head_bytes)} once for the output head"
+    )

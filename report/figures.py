@@ -1,0 +1,69 @@
+"""Figures. They need no display, and leave matplotlib's global state alone."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cogex.report.export import writing
+from cogex.schemas.errors import SettingsError
+
+#: Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = {"pca": "#0072B2", "svm": "#D55E00", "pca-raw": "#009E73", "pca-pairs": "#CC79A7"}
+
+
+def plot_layers(results: xr.DataTree, path: str | os.PathLike[str] | None = None) -> Figure:
+    """Accuracy by layer, from `probe` or `gap`, with a panel for each dataset.
+
+    With `path`, the figure is also saved there, as PNG, PDF or SVG.
+    """
+    panels = {name: r.to_dataset() for name, r in results.children.items() if "by_layer" in r}
+    if not panels:
+        raise SettingsError("There is no layer curve to draw. Run `cogex extract` first.")
+    figure = Figure(figsize=(8.5, 4 * len(panels)), layout="constrained")
+    for i, (name, result) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(len(panels), 1, i)
+        _draw_layers(axes, result)
+        title = f"{results.attrs['model']['name']} on {name} ({result.attrs['scored']} questions)"
+        axes.set_title(title, loc="left", parse_math=False)
+    if path is not None:
+        _save(figure, Path(path))
+    return figure
+
+
+def _draw_layers(axes: Axes, result: xr.Dataset) -> None:
+    layers = result["layer"].values
+    low, high = result["random_by_layer"].values.T
+    axes.fill_between(layers, low, high, color="0.88", lw=0, label="random directions, 5–95%")
+    axes.axhline(float(result["chance"]), color="0.45", ls=":", label="chance")
+    for method in result["probe"].values.tolist():
+        row, colour = result.sel(probe=method), _COLOURS[method]
+        chosen, accuracy = int(row["selected_layer"]), float(row["accuracy"])
+        label = f"knows: {method} (layer {chosen})"
+        axes.plot(layers, row["by_layer"], color=colour, marker=".", label=label)
+        error = np.abs(row["interval"].values - accuracy)[:, None]
+        axes.errorbar(chosen, accuracy, error, color=colour, marker="o", capsize=3)
+    if "says" in result:
+        row = result.isel(strategy=0)
+        label = f"says: {row['strategy'].item()}"
+        axes.axhline(float(row["says"]), color="black", ls="--", label=label)
+        if row["unreadable"] > 0:
+            label = "says, unreadable at chance"
+            axes.axhline(float(row["says_at_chance"]), color="black", ls="-.", lw=0.9, label=label)
+    axes.set(xlabel="layer (a bar marks the selected one: 95% interval)", ylabel="accuracy")
+    axes.set_ylim(0, 1.02)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise SettingsError(f"Cannot tell what to write to {path}. Use .png, .pdf or .svg.")
+    with writing(path):
+        figure.savefig(path, dpi=150)
