@@ -1,10 +1,12 @@
 """The `cogex` command."""
 
 import logging
+import pkgutil
+from importlib import import_module
 
 import click
 
-from cogex.commands import analyze, answer, demo, extract, questions
+from cogex import commands
 from cogex.schemas.errors import CogexError
 
 
@@ -37,13 +39,7 @@ def main() -> None:
     """Measure what a language model knows against what it says."""
 
 
-for _command in (
-    demo.demo,
-    questions.questions,
-    questions.datasets,
-    extract.extract,
-    answer.answer,
-    analyze.probe,
-    analyze.gap,
-):
-    main.add_command(_command)
+for _module in pkgutil.iter_modules(commands.__path__):
+    for _member in vars(import_module(f"cogex.commands.{_module.name}")).values():
+        if isinstance(_member, click.Command):
+            main.add_command(_member)

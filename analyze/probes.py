@@ -107,9 +107,9 @@ def first_component(rows: Array) -> Array:
         product: Array = (rows @ vector.astype(np.float32).ravel()) @ rows
         return product.astype(np.float64)
 
-    operator: Any = LinearOperator((width, width), matvec=covariance, dtype=np.float64)
+    operator = LinearOperator((width, width), matvec=covariance, dtype=np.float64)
     start = np.random.default_rng(0).standard_normal(width)
-    return np.asarray(eigsh(operator, k=1, v0=start, tol=1e-7)[1][:, 0])
+    return np.asarray(eigsh(operator, k=1, v0=start, tol=1e-7)[1][:, 0])  # type: ignore[call-overload]
 
 
 def _signed(layer: Layer, axis: Array) -> Direction:

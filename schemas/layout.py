@@ -22,10 +22,13 @@ FORMAT_VERSION = 1
 HEAD = "head"
 INDEX = "index"
 ANSWERS = "answers"
+ABLATIONS = "ablations"
+#: The kinds of table that are named runs, each in a group <dataset>/<kind>/<run>.
+RUN_KINDS = (ANSWERS, ABLATIONS)
 MAX_CHUNK_VALUES = 2**29 - 16  # Blosc takes under 2 GiB.
 MAX_CHUNKS = 2**22
 
-Kind = Literal["head", "questions", "states", "answers"]
+Kind = Literal["head", "questions", "states", "answers", "ablations"]
 Attributes = dict[str, JsonValue]
 Identifier = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 

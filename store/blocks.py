@@ -82,7 +82,7 @@ class Blocks:
 
     def _damaged(self, block: int, problem: str) -> DamagedStoreError:
         table = self.table
-        command = "answer" if table.kind == "answers" else "extract"
+        command = {"answers": "answer", "ablations": "ablate"}.get(table.kind, "extract")
         return DamagedStoreError(
             f"In {self.files.name}, block {block} of the {table.kind} in {table.group!r} "
             f"{problem}. Run the `cogex {command}` command that wrote it again, which redoes only "

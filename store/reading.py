@@ -102,8 +102,8 @@ def datasets(tree: xr.DataTree, names: Sequence[str] | str = ()) -> dict[str, xr
     return {name: found[name] for name in names or found}
 
 
-def runs(dataset: xr.DataTree) -> dict[str, xr.Dataset]:
-    """A dataset's runs of answers, by name."""
-    group = dataset.children.get(ANSWERS)
+def runs(dataset: xr.DataTree, kind: str = ANSWERS) -> dict[str, xr.Dataset]:
+    """A dataset's runs of answers, or of ablations, by name."""
+    group = dataset.children.get(kind)
     children = {} if group is None else group.children
     return {name: node.to_dataset(inherit=False) for name, node in children.items()}

@@ -7,10 +7,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from cogex.schemas.errors import DamagedStoreError, StoreError
 from cogex.schemas.layout import (
-    ANSWERS,
     FORMAT_VERSION,
     HEAD,
     INDEX,
+    RUN_KINDS,
     InnerPath,
     ModelRecord,
     Table,
@@ -103,6 +103,7 @@ def _listed(files: Files) -> list[str]:
     for dataset in files.children(""):
         if dataset not in (HEAD, INDEX, ROOT_KEY):
             paths += [f"{dataset}/questions_digest", f"{dataset}/states_digest"]
-            runs = files.children(f"{dataset}/{ANSWERS}")
-            paths += [f"{dataset}/{ANSWERS}/{run}/answers_digest" for run in runs]
+            for kind in RUN_KINDS:
+                runs = files.children(f"{dataset}/{kind}")
+                paths += [f"{dataset}/{kind}/{run}/{kind}_digest" for run in runs]
     return [path for path in paths if has_table(files, path)]

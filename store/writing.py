@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cogex.schemas.errors import DamagedStoreError, StoreError, StoreMismatchError
-from cogex.schemas.layout import FORMAT_VERSION, ModelRecord, Table
+from cogex.schemas.layout import FORMAT_VERSION, RUN_KINDS, ModelRecord, Table
 from cogex.store import chunks, records
 from cogex.store.blocks import Blocks
 from cogex.store.files import Files, Location, open_files
@@ -24,6 +24,7 @@ _HINTS = {
     "questions": "Give the same data and --limit, or another --name, or another store.",
     "states": "Give the same settings, or another --name, or another store.",
     "answers": "Give the same settings, or give this run another --name.",
+    "ablations": "Give the same settings, or give this run another --name.",
     "head": _ELSEWHERE,
 }
 
@@ -103,7 +104,7 @@ class StoreWriter:
             with contextlib.suppress(DamagedStoreError):
                 owner = records.read_table(self.files, f"{table.group}/states_digest")
         self._ensure(f"{table.group}/zarr.json", _json(chunks.group_metadata(owner.settings)))
-        if table.kind == "answers":
+        if table.kind in RUN_KINDS:
             parent = table.group.rpartition("/")[0]
             self._ensure(f"{parent}/zarr.json", _json(chunks.group_metadata({})))
 
