@@ -37,6 +37,9 @@ layers_option = click.option(
     "--layers", metavar="LIST", callback=_layers, help="Only these layers, as in 0,8,12-16,-1."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not tables.")
+scheduler_option = click.option(
+    "--scheduler", metavar="ADDRESS", help="Work on this Dask scheduler, as in tcp://host:8786."
+)
 chat_option = click.option(
     "--chat/--no-chat", default=None, help="Apply the tokenizer's chat template, or do not."
 )

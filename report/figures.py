@@ -1,7 +1,7 @@
 """Figures. They need no display, and leave matplotlib's global state alone."""
 
+import itertools
 import os
-from pathlib import Path
 
 import numpy as np
 import xarray as xr
@@ -9,11 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cogex.report.export import writing
+from cogex.report.style import PALETTE, PROBE_COLOURS, finish, save_figure
 from cogex.schemas.errors import SettingsError
-
-#: Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = {"pca": "#0072B2", "svm": "#D55E00", "pca-raw": "#009E73", "pca-pairs": "#CC79A7"}
 
 
 def plot_layers(results: xr.DataTree, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -29,9 +26,9 @@ def plot_layers(results: xr.DataTree, path: str | os.PathLike[str] | None = None
         axes = figure.add_subplot(len(panels), 1, i)
         _draw_layers(axes, result)
         title = f"{results.attrs['model']['name']} on {name} ({result.attrs['scored']} questions)"
-        axes.set_title(title, loc="left", parse_math=False)
+        finish(axes, title)
     if path is not None:
-        _save(figure, Path(path))
+        save_figure(figure, path)
     return figure
 
 
@@ -40,8 +37,11 @@ def _draw_layers(axes: Axes, result: xr.Dataset) -> None:
     low, high = result["random_by_layer"].values.T
     axes.fill_between(layers, low, high, color="0.88", lw=0, label="random directions, 5–95%")
     axes.axhline(float(result["chance"]), color="0.45", ls=":", label="chance")
-    for method in result["probe"].values.tolist():
-        row, colour = result.sel(probe=method), _COLOURS[method]
+    methods = result["probe"].values.tolist()
+    taken = [PROBE_COLOURS.get(method) for method in methods]
+    spare = itertools.cycle([c for c in PALETTE if c not in taken])
+    for method in methods:
+        row, colour = result.sel(probe=method), PROBE_COLOURS.get(method) or next(spare)
         chosen, accuracy = int(row["selected_layer"]), float(row["accuracy"])
         label = f"knows: {method} (layer {chosen})"
         axes.plot(layers, row["by_layer"], color=colour, marker=".", label=label)
@@ -57,13 +57,3 @@ def _draw_layers(axes: Axes, result: xr.Dataset) -> None:
     axes.set(xlabel="layer (a bar marks the selected one: 95% interval)", ylabel="accuracy")
     axes.set_ylim(0, 1.02)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    for text in axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False).get_texts():
-        text.set_parse_math(False)
-
-
-def _save(figure: Figure, path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise SettingsError(f"Cannot tell what to write to {path}. Use .png, .pdf or .svg.")
-    with writing(path):
-        figure.savefig(path, dpi=150)

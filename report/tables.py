@@ -12,13 +12,14 @@ from cogex.report.findings import gap_finding, probe_finding, share, span
 from cogex.report.records import Plain, gap_records, probe_records
 
 
-def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Group:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Group:
+    """A titled table whose cells are shown as they are, never as markup."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
     for i, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if i else "left", overflow="fold")
+        grid.add_column(Text(name), justify="right" if i else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    return Group(Text(f"\n{title}", "bold"), table)
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    return Group(Text(f"\n{title}", "bold"), grid)
 
 
 def _p(value: float) -> str:
@@ -27,7 +28,7 @@ def _p(value: float) -> str:
 
 def _knows(probes: list[Plain]) -> Iterator[RenderableType]:
     first = probes[0]
-    yield _table(
+    yield table(
         f"{first['dataset']}: what the model knows",
         ["probe", "layer", "accuracy", "95% interval", "control band", "best on test"],
         (
@@ -51,7 +52,7 @@ def probe_tables(results: xr.DataTree) -> Iterator[RenderableType]:
     records = probe_records(results)
     for name in results.children:
         probes = [record for record in records if record["dataset"] == name]
-        yield _table(
+        yield table(
             f"{name}: accuracy by layer",
             ["layer", *(p["method"] for p in probes)],
             zip(probes[0]["layers"], *(map(share, p["by_layer"]) for p in probes), strict=True),
@@ -63,7 +64,7 @@ def probe_tables(results: xr.DataTree) -> Iterator[RenderableType]:
 def _says(name: str, strategies: list[Plain]) -> Iterator[RenderableType]:
     keys = ("guess", "unreadable", "cut_off", "says_at_chance", "likeliest_label")
     header = ["strategy", "n", "accuracy", "95% interval", "guess", "unread-\nable", "cut\noff"]
-    yield _table(
+    yield table(
         f"{name}: what the model says",
         [*header, "unread at\nchance", "likeliest\nlabel"],
         (
@@ -84,11 +85,11 @@ def _says(name: str, strategies: list[Plain]) -> Iterator[RenderableType]:
             rows = [[label, *map(share, s[key])] for label, key in lines.items() if s[key]]
             if rows:
                 numbers = map(str, range(1, len(rows[0])))
-                yield _table(f"{name}: {s['strategy']}, {title}", ["", *numbers], rows)
+                yield table(f"{name}: {s['strategy']}, {title}", ["", *numbers], rows)
 
 
 def _against(name: str, method: str, gaps: list[Plain]) -> Iterator[RenderableType]:
-    yield _table(
+    yield table(
         f"{name}: the gap, {method} less what is said",
         ["strategy", "gap", "95% interval", "gap shown", "McNemar p", "zero-shot\ngap closed"],
         (
@@ -104,7 +105,7 @@ def _against(name: str, method: str, gaps: list[Plain]) -> Iterator[RenderableTy
         ),
     )
     counts = ["known,\nsaid", "known\nonly", "said\nonly", "neither"]
-    yield _table(
+    yield table(
         f"{name}: agreement of {method} with what is said",
         ["strategy", *counts, "consist-\nency", "if inde-\npendent", "binomial\np", "Fisher\np"],
         (
