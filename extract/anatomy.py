@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from cogex.extract.precision import TOLERANCE, in_float32, relative_error
+from cogex.extract.precision import TOLERANCE, in_float32, relative_errors
 from cogex.schemas.errors import ModelError
 
 _WINDOW_KEYS = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
@@ -136,7 +136,7 @@ def find_anatomy(model: PreTrainedModel) -> Anatomy:
         changed, _ = _stream(model, blocks, other_ending)
     if not states.isfinite().all():
         raise refusal(model, "its states are not finite even in float32, so its weights are broken")
-    if relative_error(changed[:, :, :5], states[:, :, :5]) > TOLERANCE:
+    if relative_errors(changed[:, :, :5], states[:, :, :5]).max() > TOLERANCE:
         raise refusal(model, "later tokens change earlier states, so it is not a causal model")
     tail = _find_tail(events[events.index((blocks[-1], False)) + 1 :], head)
     return Anatomy(model, blocks, tail, head, find_limits(model.config), states[-1], logits)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from cogex.extract.anatomy import Anatomy, hooked, plain_logits, refusal, sample_tokens
-from cogex.extract.precision import TOLERANCE, in_float32, relative_error
+from cogex.extract.precision import TOLERANCE, in_float32, relative_errors
 from cogex.schemas.head import FinalNorm, Floats, OutputHead
 
 
@@ -30,7 +30,7 @@ def measure_head(anatomy: Anatomy) -> OutputHead:
         uncapped = logits if softcap is None else softcap * torch.atanh(logits / softcap)
         scale = _rounded(float((uncapped / torch.from_numpy(raw)).nanmedian()), 5)
         head = dataclasses.replace(head, scale=scale, softcap=softcap)
-        if relative_error(torch.from_numpy(head(states)), logits) <= TOLERANCE:
+        if relative_errors(torch.from_numpy(head(states)), logits).max() <= TOLERANCE:
             return head
     raise refusal(model, "its logits are not a norm and a linear map of its last block's output")
 

@@ -64,10 +64,13 @@ def run_jobs(checkpoint: Checkpoint, store: Location, jobs: Sequence[Job]) -> No
         with checkpoint.running() as model:
             for job in jobs:
                 _check_vocabulary(model, job)
+            tables = [job.table(model) for job in jobs]
             writer = StoreWriter(store, model.record)
             for job in jobs:
                 write_questions(writer, job.data)
-            claims = [_claim(writer, model, job) for job in jobs]
+            claims = [
+                _claim(writer, model.anatomy, *pair) for pair in zip(jobs, tables, strict=True)
+            ]
             write_head(writer, model.head, jobs[0].prompter.spell)
             for job, (blocks, path) in zip(jobs, claims, strict=True):
                 _fill(model.anatomy, job, blocks, path)
@@ -87,9 +90,8 @@ def _check_vocabulary(model: Proven, job: Job) -> None:
         )
 
 
-def _claim(writer: StoreWriter, model: Proven, job: Job) -> tuple[Blocks, Path]:
+def _claim(writer: StoreWriter, anatomy: Anatomy, job: Job, table: Table) -> tuple[Blocks, Path]:
     """The job's table, and the way to run it: the recorded one, unless that fails its check."""
-    anatomy, table = model.anatomy, job.table(model)
     pass_tokens = default_pass_tokens(anatomy.width)
     path = choose_path(anatomy, job.reach(anatomy, pass_tokens))
     details = {

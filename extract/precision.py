@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-#: The relative error that a check allows, which is also what cogex promises for float32 states.
+#: The relative error that a check allows.
 TOLERANCE = 1e-4
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -46,7 +46,7 @@ def in_float32(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest error of any vector along the last dimension, as a share of its norm."""
+def relative_errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """The error of each vector along the last dimension, as a share of its norm."""
     errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
-    return float(errors.nan_to_num(torch.inf).max())
+    return errors.nan_to_num(torch.inf)

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import json
 import re
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from cogex.schemas.errors import ModelError
 
 #: Some chat templates insert today's date, which would change every prompt overnight.
 _DATE = datetime.date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MARK = "\ue000cogex\ue000"
 
 
@@ -45,9 +47,9 @@ class Prompter:
         try:
             rendered = self.tokenizer.apply_chat_template(
                 [{"role": "user", "content": text}],
+                chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=_DATE.strftime,
             )
         except (jinja2.TemplateError, ValueError) as error:
             raise ModelError(f"The chat template failed: {error}. Try --no-chat.") from error
@@ -83,7 +85,6 @@ class Prompter:
         first = min(first, len(prompt) - 1)
         return slice(first, max(last, first + 1))
 
-    @functools.cache  # noqa: B019 (a prompter lives as long as its job)
     def single_token(self, text: str) -> int:
         """The one token that spells `text` in the middle of a sequence, or -1."""
         anchor = "a" if text.startswith(" ") else "\n"
@@ -99,6 +100,11 @@ class Prompter:
         """Each token's name in the vocabulary. A head may have more rows than there are tokens."""
         name = self.tokenizer.convert_ids_to_tokens
         return [str(name(token) or "") if token < self._size else "" for token in tokens]
+
+    @functools.cached_property
+    def _template(self) -> str:
+        template = self.tokenizer.get_chat_template()
+        return _TODAY.sub(lambda call: json.dumps(_DATE.strftime(call[2])), template)
 
     @functools.cached_property
     def _size(self) -> int:

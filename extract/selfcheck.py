@@ -4,23 +4,29 @@ Some architectures ignore a mask or positions without an error, so each way is t
 model, as deep and as wide as the job will go, against prompts run alone.
 """
 
+import contextlib
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from cogex.extract.anatomy import Anatomy, sample_tokens
+from cogex.extract.anatomy import Anatomy, block_output, sample_tokens
 from cogex.extract.forward import Inputs, forward
 from cogex.extract.packing import Indices, Tokens
-from cogex.extract.precision import TOLERANCE, in_float32, relative_error
+from cogex.extract.precision import TOLERANCE, in_float32, relative_errors
 from cogex.extract.runners import BatchRunner, Path, Runner, TreeRunner, pad
 
 log = logging.getLogger(__name__)
 
 _STEM = 3
 _TAIL = 4
+#: Some models' late layers magnify float32's rounding past the tolerance, as Pythia's do. A layer
+#: may then be off by this many times the rounding measured up to it, within a ceiling.
+_NOISE_MARGIN = 20
+_NOISIEST = 1e-2
 
 
 @dataclass(frozen=True)
@@ -54,11 +60,31 @@ def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
         copies = torch.arange(max(reach.extent - depth, _STEM), device=device) % _STEM
         return runner.graft(runner.canopy().select(copies), prompts, _STEM)[:2]
 
+    def alone() -> torch.Tensor:
+        return torch.cat([_states(anatomy, *pad([prompt], device)) for prompt in prompts], dim=1)
+
+    @functools.cache
+    def allowance() -> torch.Tensor:
+        with _nudged(anatomy):
+            noise = relative_errors(alone(), expected).amax(1).cummax(0).values
+        return (_NOISE_MARGIN * noise).clamp(TOLERANCE, _NOISIEST)
+
+    def find_fault(pack: Callable[[], tuple[Inputs, list[Indices]]]) -> str | None:
+        try:
+            errors = relative_errors(_states(anatomy, *pack()), expected).amax(1)
+        except Exception as failure:  # Architectures refuse a tree in every possible way.
+            log.debug("A way of packing prompts failed its check.", exc_info=True)
+            return f"it raised {type(failure).__name__}"
+        worst = float(errors.max())
+        if worst <= TOLERANCE or (worst <= _NOISIEST and (errors <= allowance()).all()):
+            return None
+        return f"its states were off by {worst:.1e}"
+
     with in_float32(anatomy.model):
-        alone = torch.cat([_states(anatomy, *pad([prompt], device)) for prompt in prompts], dim=1)
-        if not (fault := _fault(anatomy, tree, alone)):
+        expected = alone()
+        if not (fault := find_fault(tree)):
             return "tree"
-        path: Path = "single" if _fault(anatomy, lambda: pad(prompts, device), alone) else "batch"
+        path: Path = "single" if find_fault(lambda: pad(prompts, device)) else "batch"
     how = "plain batches" if path == "batch" else "one prompt at a time"
     log.info(f"This model fails the prefix-tree check ({fault}), so it runs slower, on {how}.")
     return path
@@ -78,12 +104,13 @@ def _states(anatomy: Anatomy, inputs: Inputs, paths: Sequence[Indices]) -> torch
     return states
 
 
-def _fault(
-    anatomy: Anatomy, pack: Callable[[], tuple[Inputs, list[Indices]]], alone: torch.Tensor
-) -> str | None:
-    try:
-        error = relative_error(_states(anatomy, *pack()), alone)
-    except Exception as failure:  # Architectures refuse a tree in every possible way.
-        log.debug("A way of packing prompts failed its check.", exc_info=True)
-        return f"it raised {type(failure).__name__}"
-    return None if error <= TOLERANCE else f"its states were off by {error:.1e}"
+@contextlib.contextmanager
+def _nudged(anatomy: Anatomy) -> Iterator[None]:
+    """Change the last bits of the first block's output, to see what rounding alone can do."""
+
+    def nudge(_: object, __: object, output: object) -> None:
+        state = block_output(output)
+        state[..., ::2] *= 1 + 2**-22
+
+    with anatomy.blocks[0].register_forward_hook(nudge):
+        yield

@@ -131,3 +131,8 @@ def snapshot(path):
     """Every file of a store, with its bytes and the time that it was written."""
     files = (file for file in path.rglob("*") if file.is_file())
     return {str(f.relative_to(path)): (f.read_bytes(), f.stat().st_mtime_ns) for f in files}
+
+
+def jsonl(path, data):
+    path.write_text("".join(q.model_dump_json() + "\n" for q in data.questions), encoding="utf-8")
+    return path

@@ -38,7 +38,11 @@ FAMILIES = {
         {**_GQA, **_MIXED, "head_dim": 8, "final_logit_softcapping": 3.0},
         "tree",
     ),
-    "Gemma 3": ("gemma3_text", {**_GQA, **_MIXED, "head_dim": 8}, "tree"),
+    "Gemma 3": (
+        "gemma3_text",
+        {**_GQA, **_MIXED, "head_dim": 8, "tie_word_embeddings": False},
+        "tree",
+    ),
     "Phi": ("phi", _MLP, "tree"),
     "Phi-3": ("phi3", {**_GQA, "sliding_window": 6}, "tree"),
     "OLMo 2": ("olmo2", _GQA, "tree"),
