@@ -27,12 +27,15 @@ ABLATIONS = "ablations"
 RUN_KINDS = (ANSWERS, ABLATIONS)
 MAX_CHUNK_VALUES = 2**29 - 16  # Blosc takes under 2 GiB.
 MAX_CHUNKS = 2**22
+MAX_COLUMN_VALUES = 2**42
+MAX_ROWS = 2**26
+MAX_LAYERS = 2**14
 
 Kind = Literal["head", "questions", "states", "answers", "ablations"]
 Attributes = dict[str, JsonValue]
 Identifier = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 
-_NAME = re.compile(r"(?!\.|__|zarr\.json$)[^/\\:\x00-\x1f]{1,120}")
+_NAME = re.compile(r"(?!\.|__|zarr\.json$)[^/\\:\x00-\x1f\x7f-\x9f]{1,120}")
 
 
 def fingerprint(value: object) -> str:
@@ -41,9 +44,13 @@ def fingerprint(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
 
 
+def is_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
 def check_name(name: str, option: str) -> str:
     """Return `name` if a dataset or a run can be stored under it."""
-    if not _NAME.fullmatch(name) or name.lower() in (HEAD, INDEX):
+    if not is_name(name) or name.lower() in (HEAD, INDEX):
         raise SettingsError(
             f"{name!r} cannot name a group in a store. Choose another name with {option}: up to "
             f"120 characters, no slash, colon or leading dot, and not {HEAD!r} or {INDEX!r}."
@@ -52,7 +59,7 @@ def check_name(name: str, option: str) -> str:
 
 
 def _check_path(path: str) -> str:
-    if not all(_NAME.fullmatch(part) for part in path.split("/")):
+    if not all(map(is_name, path.split("/"))):
         raise ValueError(f"{path!r} is not a path inside a store")
     return path
 
@@ -75,8 +82,8 @@ class ModelRecord(Record):
     architecture: str
     weights: str
     dtype: str
-    blocks: PositiveInt
-    width: PositiveInt
+    blocks: PositiveInt = Field(lt=MAX_LAYERS)
+    width: PositiveInt = Field(le=MAX_CHUNK_VALUES)
     #: The attention window of each kind of layer that has one.
     windows: dict[str, int] = {}
     #: A few of the model's states on fixed tokens. They change if the config does.
@@ -87,11 +94,39 @@ class ModelRecord(Record):
         return fingerprint([self.weights, self.dtype])
 
 
+class Cut(Record):
+    """What a copy leaves out. The default is nothing."""
+
+    datasets: tuple[str, ...] | None = None
+    layers: tuple[int, ...] | None = None
+    head: bool = True
+    #: How many of float32's 23 mantissa bits the states keep.
+    keep_bits: int | None = None
+
+
+class CopyRecord(Record):
+    #: A URL without credentials, or the last part of a path.
+    source: str
+    cut: Cut = Cut()
+
+
+class RootRecord(Record):
+    format_version: int
+    model: ModelRecord
+    libraries: dict[str, str] = {}
+    #: The copies that led to this store, oldest first.
+    copies: tuple[CopyRecord, ...] = ()
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [copy.cut for copy in self.copies if copy.cut != Cut()]
+
+
 class Column(Record):
     """One array of a table."""
 
     dtype: Literal["float32", "int32", "uint64", "bool", "string"]
-    dims: tuple[Identifier, ...] = Field(min_length=1)
+    dims: tuple[Identifier, ...] = Field(min_length=1, max_length=16)
 
 
 class Table(Record):
@@ -121,7 +156,20 @@ class Table(Record):
         used = {self.rows}.union(*(column.dims for column in self.columns.values()))
         if not used <= self.sizes.keys():
             raise ValueError("a dimension has no size")
-        for name in self.columns:
+        depth = self.group.split("/")
+        run = len(depth) == 3 and depth[1] == self.kind
+        placed = run if self.kind in RUN_KINDS else len(depth) == 1
+        if not placed or (self.kind == HEAD) != (depth[0] == HEAD) or not self.columns:
+            raise ValueError(f"{self.group} cannot hold this table")
+        if not all(0 <= layer < MAX_LAYERS for layer in self.layers):
+            raise ValueError("a layer's number is out of range")
+        if self.sizes[self.rows] > MAX_ROWS:
+            raise ValueError(f"it has more than {MAX_ROWS} rows")
+        for name, column in self.columns.items():
+            if self.rows in column.dims[2:] or len(set(column.dims)) < len(column.dims):
+                raise ValueError(f"{name} has its dimensions out of order")
+            if math.prod(self.shape(name)) > MAX_COLUMN_VALUES:
+                raise ValueError(f"{name} is larger than 16 TiB")
             if self.is_layered(name) and self.shape(name)[0] != len(self.layers):
                 raise ValueError(f"{name} does not have one entry for each layer")
             if math.prod(self.chunk_shape(name)) > MAX_CHUNK_VALUES:
@@ -134,6 +182,14 @@ class Table(Record):
     def path(self) -> str:
         """The path of the digest array, whose attributes hold this record."""
         return f"{self.group}/{self.kind}_digest"
+
+    @property
+    def dataset(self) -> str:
+        return self.group.partition("/")[0]
+
+    @property
+    def layer_dim(self) -> str | None:
+        return next((c.dims[0] for name, c in self.columns.items() if self.is_layered(name)), None)
 
     @property
     def identity(self) -> str:

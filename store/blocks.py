@@ -1,90 +1,200 @@
 """Write, read and check the blocks of one table."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cogex.schemas.errors import DamagedStoreError
-from cogex.schemas.layout import Table
-from cogex.store import chunks
-from cogex.store.chunks import Values
-from cogex.store.files import Files
+from cogex.schemas.errors import DamagedStoreError, StoreError
+from cogex.schemas.layout import Attributes, Table, fingerprint
+from cogex.store import chunks, records
+from cogex.store.chunks import Getter, Values
+from cogex.store.files import Files, byte_range
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+UNFINISHED = "is unfinished"
+_REWRITES = 4
+_THREADS = 4
+
+
+def each(call: Callable[[int], T], blocks: Iterable[int]) -> list[T]:
+    """Call a function on blocks, a few at a time, since most of the time goes in waiting."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(call, blocks))
+
+
+class DamagedBlockError(DamagedStoreError):
+    problem = ""
 
 
 class Blocks:
     """A table in a store. A block is done when its digests are there and match its values."""
 
-    def __init__(self, files: Files, table: Table) -> None:
+    def __init__(self, files: Files, table: Table, cache: Files | None = None) -> None:
         self.files = files
         self.table = table
+        self._cache = cache
         self._digests = chunks.digest_table(table)
         (self._digest_name,) = self._digests.columns
         self._identity = int(table.identity, 16)
         self._slots = {part: slot for slot, part in enumerate(table.parts, start=1)}
         self._rows: dict[int, Values] = {}
 
-    def write(self, block: int, values: Mapping[str, ArrayLike]) -> None:
-        """Write a block of every column, and then its digests."""
-        table = self.table
-        row = np.zeros((1, 1 + len(self._slots)), np.uint64)
-        row[0, 0] = self._identity
-        for name, column in table.columns.items():
-            if not table.has_block(name, block):
-                continue
-            data = np.asarray(values[name], chunks.DTYPES[column.dtype])
+    def write(
+        self, block: int, values: Mapping[str, ArrayLike], note: Attributes | None = None
+    ) -> None:
+        """Write a block of every column, and then its digests, unless the block is done.
+
+        Two writers of one block may differ in their last bits. Whichever does not create the
+        digests checks the block, and writes it again if their files are mixed.
+        """
+        table, files = self.table, self.files
+        arrays = {
+            name: np.asarray(values[name], chunks.DTYPES[column.dtype])
+            for name, column in table.columns.items()
+            if table.has_block(name, block)
+        }
+        row = np.zeros(1 + len(self._slots), np.uint64)
+        row[0] = self._identity
+        for name, data in arrays.items():
             parts = zip(table.layers, data, strict=True) if table.is_layered(name) else None
             for layer, part in parts or [(None, data)]:
-                row[0, self._slots[name, layer]] = chunks.digest(part, name, layer, block)
-            self._put(table, name, block, data)
-        self._put(self._digests, self._digest_name, block, row)
-        self._rows.pop(block, None)
+                row[self._slots[name, layer]] = chunks.digest(part, name, layer, block)
+        key = chunks.chunk_key(self._digests, self._digest_name, block)
+        digests = chunks.encode(self._digests, self._digest_name, block, row[None])
+        for _ in range(_REWRITES):
+            first = files.get(key, 0, 1) is None
+            if not first and self.is_done(block):
+                return
+            for name, data in arrays.items():
+                encoded = chunks.encode(table, name, block, data)
+                files.put(chunks.chunk_key(table, name, block), encoded)
+            if note:
+                sealed = records.seal({"digests": fingerprint(row.tolist()), "note": note})
+                files.put(self._note_key(block), json.dumps({"attributes": sealed}).encode())
+            (files.create if first else files.put)(key, digests)
+            if first and files.get(key, 0, len(digests) + 1) == digests:
+                return
+        if not self.is_done(block):
+            raise self._damaged(block, "does not stay as it is written")
+
+    def digests(self, block: int) -> Values:
+        """The table's identity, and then the digest of each of its parts in this block."""
+        name = self._digest_name
+        get = functools.partial(self.files.get, chunks.chunk_key(self._digests, name, block))
+        with self._decoding(block, name):
+            if (data := chunks.extract(get, self._digests, name, None)) is None:
+                raise self._damaged(block, UNFINISHED)
+            row: Values = chunks.decode(data, self._digests, name, block)[0]
+        if int(row[0]) != self._identity:
+            raise self._damaged(block, "was written for another table")
+        return row
 
     def read(self, name: str, block: int, layer: int | None = None) -> Values:
         """One block of a column, or of one of its layers, checked against its digest."""
-        row = self._rows.pop(block, None)
-        if row is None:
-            row = self._fetch(self._digests, self._digest_name, block, None)[0]
-        if int(row[0]) != self._identity:
-            raise self._damaged(block, "was written for another table")
-        values = self._fetch(self.table, name, block, layer)
-        if chunks.digest(values, name, layer, block) != int(row[self._slots[name, layer]]):
-            raise self._damaged(block, f"has other values in {name} than were written")
-        self._rows[block] = row
-        return values
+        get = functools.partial(self.files.get, chunks.chunk_key(self.table, name, block))
+        if (row := self._rows.get(block)) is not None:
+            # The block may have been mended since its digests were read.
+            with contextlib.suppress(DamagedStoreError):
+                return self._part(get, row, name, block, layer)
+        row = self._rows[block] = self.digests(block)
+        return self._part(get, row, name, block, layer)
+
+    def parts(
+        self, block: int, layers: Sequence[int] | None = None
+    ) -> Iterator[tuple[str, Values]]:
+        """Each checked part of a block, or those of some layers, with its column's name."""
+        table, row = self.table, self.digests(block)
+        for name in table.columns:
+            if not table.has_block(name, block):
+                continue
+            key = chunks.chunk_key(table, name, block)
+            get: Getter = functools.partial(self.files.get, key)
+            wanted: Sequence[int | None] = [None]
+            if table.is_layered(name):
+                wanted = table.layers if layers is None else layers
+                if self.files.remote and len(wanted) == len(table.layers):
+                    get = _in_memory(get(0, chunks.most_bytes(table, name, whole_file=True)))
+            for layer in wanted:
+                yield name, self._part(get, row, name, block, layer)
+
+    def note(self, block: int) -> Attributes:
+        digests = fingerprint(self.digests(block).tolist())
+        return records.read_note(self.files, self._note_key(block), digests)
+
+    def problem(self, block: int) -> str | None:
+        """What is wrong with a block, if anything is. This reads all of it."""
+        try:
+            for _ in self.parts(block):
+                pass
+        except DamagedBlockError as error:
+            return error.problem
+        return None
 
     def is_done(self, block: int) -> bool:
-        try:
-            for name, layer in self._slots:
-                if self.table.has_block(name, block):
-                    self.read(name, block, layer)
-        except DamagedStoreError:
-            return False
-        return True
+        return self.problem(block) is None
 
-    def pending(self) -> list[int]:
-        """The blocks that are unfinished or damaged. This reads the whole table."""
-        return [block for block in range(self.table.blocks) if not self.is_done(block)]
+    def pending(self, share: slice = slice(None)) -> list[int]:
+        """The blocks, of all or of a share, that are unfinished or damaged. This reads them."""
+        blocks = range(self.table.blocks)[share]
+        return [b for b, done in zip(blocks, each(self.is_done, blocks), strict=True) if not done]
 
-    def _put(self, table: Table, name: str, block: int, data: Values) -> None:
-        key = chunks.chunk_key(table, name, block)
-        self.files.put(key, chunks.encode(table, name, block, data))
+    def _part(self, get: Getter, row: Values, name: str, block: int, layer: int | None) -> Values:
+        digest = int(row[self._slots[name, layer]])
 
-    def _fetch(self, table: Table, name: str, block: int, layer: int | None) -> Values:
-        try:
-            values = chunks.fetch(self.files, table, name, block, layer)
-        except ValueError as error:
-            raise self._damaged(block, f"has a damaged file in {name} ({error})") from error
-        if values is None:
-            unfinished = table is self._digests
-            raise self._damaged(block, "is unfinished" if unfinished else f"lacks its {name} file")
+        def checked(data: bytes | None) -> Values:
+            if data is None:
+                raise self._damaged(block, f"lacks its {name} file")
+            with self._decoding(block, name):
+                values = chunks.decode(data, self.table, name, block)
+            if chunks.digest(values, name, layer, block) != digest:
+                raise self._damaged(block, f"has other values in {name} than were written")
+            return values
+
+        # A cached chunk is named by its digest, so it cannot be stale.
+        cache, key = self._cache, f"{fingerprint([self.files.name, self._identity])}/{digest:016x}"
+        if cache:
+            with contextlib.suppress(StoreError):
+                return checked(cache.get(key))
+        with self._decoding(block, name):
+            data = chunks.extract(get, self.table, name, layer)
+        values = checked(data)
+        if cache and data:
+            try:
+                cache.put(key, data)
+            except StoreError as error:
+                self._cache = None
+                log.warning(f"The cache in {cache.name} is not used: {error.__cause__ or error}")
         return values
 
-    def _damaged(self, block: int, problem: str) -> DamagedStoreError:
-        table = self.table
-        command = {"answers": "answer", "ablations": "ablate"}.get(table.kind, "extract")
-        return DamagedStoreError(
-            f"In {self.files.name}, block {block} of the {table.kind} in {table.group!r} "
-            f"{problem}. Run the `cogex {command}` command that wrote it again, which redoes only "
-            "what is missing or damaged; if this store is a copy, copy it again."
+    def _note_key(self, block: int) -> str:
+        return f"{self.table.path}/notes/{block}.json"
+
+    @contextlib.contextmanager
+    def _decoding(self, block: int, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise self._damaged(block, f"has a damaged file in {name} ({error})") from error
+
+    def _damaged(self, block: int, problem: str) -> DamagedBlockError:
+        error = DamagedBlockError(
+            f"In {self.files.name}, block {block} of the {self.table.kind} in "
+            f"{self.table.group!r} {problem}. Run the command that wrote or copied it again, which "
+            "redoes only what is missing or damaged; `cogex verify` prints that command."
         )
+        error.problem = problem
+        return error
+
+
+def _in_memory(data: bytes | None) -> Getter:
+    return lambda start, length: data and data[slice(*byte_range(len(data), start, length))]

@@ -5,6 +5,7 @@ Zarr's event loop, tells a missing chunk from a fill value, and never obeys a st
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from numcodecs.checksum32 import CRC32C
 from numpy.typing import NDArray
 
 from cogex.schemas.layout import Attributes, Column, Table
-from cogex.store.files import Files
 
 Values = NDArray[Any]
+#: `Files.get` for one file: given a start and a length.
+Getter = Callable[[int, int | None], bytes | None]
 
+MAX_TEXT_BYTES = 2**31 - 1
 DTYPES = {"float32": "<f4", "int32": "<i4", "uint64": "<u8", "bool": "?", "string": "O"}
 _FILL = {"float32": "NaN", "int32": 0, "uint64": 0, "bool": False, "string": ""}
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -103,7 +106,7 @@ def digest(values: Values, name: str, layer: int | None, block: int) -> int:
 def digest_owner(data: bytes | None) -> str | None:
     """The identity of the table that a file of digests was written for, if it can be read."""
     try:
-        return f"{int.from_bytes(Blosc().decode(_checked(data or b''))[:8], 'little'):016x}"
+        return f"{int.from_bytes(Blosc().decode(_plausible(data or b''))[:8], 'little'):016x}"
     except (ValueError, RuntimeError):
         return None
 
@@ -123,35 +126,57 @@ def encode(table: Table, name: str, block: int, values: Values) -> bytes:
     return bytes(buffer.to_bytes())
 
 
-def fetch(files: Files, table: Table, name: str, block: int, layer: int | None) -> Values | None:
-    """One chunk without its padding, or None if its file is absent.
+def most_bytes(table: Table, name: str, *, whole_file: bool = False) -> int:
+    """More than any sound chunk, or file, of a column holds. No read asks for more than this."""
+    count = math.prod(table.chunk_shape(name))
+    chunk = MAX_TEXT_BYTES if table.columns[name].dtype == "string" else 8 * count + 1024
+    return chunk * (len(table.layers) if whole_file and table.is_layered(name) else 1)
 
-    A layer is fetched without the rest of its shard. Raises ValueError if the bytes are corrupt.
+
+def extract(get: Getter, table: Table, name: str, layer: int | None) -> bytes | None:
+    """One chunk's bytes out of its file, or None if that is absent.
+
+    A layer is fetched without the rest of its shard. Raises ValueError if the index is corrupt.
     """
-    key = chunk_key(table, name, block)
     if layer is None:
-        data = files.get(key)
-    elif (data := files.get(key, -(16 * len(table.layers) + 4))) is not None:
-        index = np.frombuffer(_checked(data), "<u8").reshape(len(table.layers), 2)
-        offset, length = index[table.layers.index(layer)].tolist()
-        data = files.get(key, offset, length)
-    if data is None:
+        return get(0, most_bytes(table, name))
+    if (data := get(-(16 * len(table.layers) + 4), None)) is None:
         return None
-    values = _decode(_checked(data), table.columns[name], table.chunk_shape(name))
+    index = np.frombuffer(_checked(data), "<u8").reshape(len(table.layers), 2)
+    offset, length = index[table.layers.index(layer)].tolist()
+    if length > most_bytes(table, name) or offset > most_bytes(table, name, whole_file=True):
+        raise ValueError("wrong index")
+    return get(offset, length)
+
+
+def decode(data: bytes, table: Table, name: str, block: int) -> Values:
+    """One chunk without its padding. Raises ValueError if the bytes are corrupt."""
+    values = _decode(_plausible(data), table.columns[name], table.chunk_shape(name))
     return values[tuple(slice(part.stop - part.start) for part in table.region(name, block))]
 
 
 def _checked(data: bytes) -> memoryview:
+    if len(data) <= 4:
+        raise ValueError("too short")
     try:
         return memoryview(CRC32C(location="end").decode(data))
     except RuntimeError as error:
         raise ValueError("wrong checksum") from error
 
 
+def _plausible(data: bytes) -> memoryview:
+    """A Blosc frame whose header asks for no more memory than LZ4 could fill from it."""
+    frame = _checked(data)
+    size, stored = (int.from_bytes(frame[i : i + 4], "little") for i in (4, 12))
+    if stored != len(frame) or not 0 < size <= 256 * stored:
+        raise ValueError("wrong size")
+    return frame
+
+
 def _decode(data: memoryview, column: Column, shape: tuple[int, ...]) -> Values:
     dtype, count = np.dtype(DTYPES[column.dtype]), math.prod(shape)
-    size, stored = (int.from_bytes(data[i : i + 4], "little") for i in (4, 12))
-    if stored != len(data) or (column.dtype != "string" and size != count * dtype.itemsize):
+    size = int.from_bytes(data[4:8], "little")
+    if size < 4 * count if column.dtype == "string" else size != count * dtype.itemsize:
         raise ValueError("wrong size")
     try:
         if column.dtype != "string":

@@ -1,73 +1,111 @@
-"""A store's bytes: in a local folder, or behind an fsspec URL."""
+"""A store's bytes, and the local folders that hold them."""
 
 import contextlib
 import os
-import re
+import stat
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
-import fsspec
-
-from cogex.schemas.errors import StoreError, require_extra
+from cogex.schemas.errors import StoreError
 
 Location = str | os.PathLike[str]
+
+
+class RefusedError(StoreError):
+    """The server or the file system will not let this user in."""
 
 
 class Files(ABC):
     """Whole-file writes that are never seen half done, and reads that tell absent from failed."""
 
+    #: For messages. It holds no password or token.
     name: str
+    writable = False
+    remote = False
 
     @abstractmethod
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        """A file's bytes, or None if it is absent. A negative `start` counts from the end."""
+        """Up to `length` of a file's bytes, or None if it is absent.
+
+        A negative `start` gives that many bytes from the end.
+        """
 
     @abstractmethod
+    def size(self, key: str) -> int | None:
+        """A file's length, or None if it is absent."""
+
+    def children(self, key: str) -> list[str]:
+        """The names in a folder; none if it is absent or this kind of place has no listings."""
+        return []
+
     def put(self, key: str, data: bytes) -> None:
         """Write a file, replacing any that is there."""
+        raise self.read_only()
 
-    @abstractmethod
     def create(self, key: str, data: bytes) -> None:
         """Write a file unless it exists. Of several callers at once, one wins."""
+        raise self.read_only()
 
-    @abstractmethod
-    def children(self, key: str) -> list[str]:
-        """The names in a folder; none if it is absent or cannot be listed."""
+    def read_only(self) -> StoreError:
+        return StoreError(
+            f"{self.name} can only be read. Work on a folder or an s3:// store, which "
+            "`cogex copy` can make from it."
+        )
 
-    @contextlib.contextmanager
-    def _explained(self, verb: str, key: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Each fsspec back end raises its own client's errors.
-            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            raise StoreError(
-                f"Cannot {verb} {key or 'the root'} in {self.name}: {cause}. Finished work is "
-                "kept; run the command again once that is put right."
-            ) from error
+    def _failure(self, verb: str, key: str, cause: str, *, refused: bool = False) -> StoreError:
+        return (RefusedError if refused else StoreError)(
+            f"Cannot {verb} {key or 'the root'} in {self.name}: {cause}. Finished work is kept; "
+            "run the command again once that is put right."
+        )
+
+
+def byte_range(size: int, start: int, length: int | None) -> tuple[int, int]:
+    """Where the bytes that `Files.get` is asked for begin and end, in a file of this size."""
+    first = max(size + start, 0) if start < 0 else min(start, size)
+    return first, size if length is None else min(first + length, size)
 
 
 class LocalFiles(Files):
-    def __init__(self, path: str) -> None:
-        self.name = path
-        self._root = Path(path).expanduser().absolute()
+    writable = True
+
+    def __init__(self, path: Location) -> None:
+        self.name = os.fspath(path)
+        self.root = Path(os.path.realpath(Path(path).expanduser()))
+        # The hub's cache keeps a download as links from snapshots/ into blobs/.
+        self._blobs = [p.parent / "blobs" for p in self.root.parents if p.name == "snapshots"]
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        absent = contextlib.suppress(FileNotFoundError, NotADirectoryError)
-        with self._explained("read", key), absent, (self._root / key).open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size + start, 0) if start < 0 else min(start, size))
-            return file.read(size if length is None else min(length, size))
+        with self._explained("read", key), contextlib.suppress(FileNotFoundError):
+            if path := self._file(key):
+                with path.open("rb") as file:
+                    first, last = byte_range(file.seek(0, os.SEEK_END), start, length)
+                    file.seek(first)
+                    return file.read(last - first)
         return None
 
+    def size(self, key: str) -> int | None:
+        with self._explained("read", key):
+            return path.stat().st_size if (path := self._file(key)) else None
+
+    def children(self, key: str) -> list[str]:
+        with self._explained("list", key):
+            folder = self.root / key
+            return sorted(p.name for p in self._inside(key).iterdir()) if folder.is_dir() else []
+
     def put(self, key: str, data: bytes) -> None:
-        with self._staged(key, data) as staged:
-            staged.replace(self._root / key)
+        while True:
+            # The staged file vanishes if another writer of this key tidies up after itself.
+            with self._staged(key, data) as (staged, target):
+                try:
+                    staged.replace(target)
+                except FileNotFoundError:
+                    continue
+                return
 
     def create(self, key: str, data: bytes) -> None:
-        target = self._root / key
-        with self._staged(key, data) as staged, contextlib.suppress(FileExistsError):
+        with self._staged(key, data) as (staged, target), contextlib.suppress(FileExistsError):
             try:
                 target.hardlink_to(staged)
             except FileExistsError:
@@ -76,57 +114,41 @@ class LocalFiles(Files):
                 with target.open("xb") as file:
                     file.write(data)
 
-    def children(self, key: str) -> list[str]:
-        folder = self._root / key
-        with self._explained("list", key):
-            return sorted(p.name for p in folder.iterdir()) if folder.is_dir() else []
-
-    @contextlib.contextmanager
-    def _staged(self, key: str, data: bytes) -> Iterator[Path]:
-        staged = (self._root / key).with_name(f".{uuid.uuid4().hex}.partial")
-        with self._explained("write", key):
-            staged.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                staged.write_bytes(data)
-                yield staged
-            finally:
-                staged.unlink(missing_ok=True)
-
-
-class RemoteFiles(Files):
-    def __init__(self, url: str) -> None:
-        self.name = re.sub(r"://[^/@]*@", "://", url)
-        if url.startswith("s3://"):
-            require_extra("s3", "s3fs")
-        with self._explained("open", ""):
-            self._fs, root = fsspec.url_to_fs(url)
-        self._root: str = root.rstrip("/") + "/" if root else ""
-
-    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        end = None if length is None else start + length
-        with self._explained("read", key), contextlib.suppress(FileNotFoundError):
-            return bytes(self._fs.cat_file(self._root + key, start=start or None, end=end))
+    def _file(self, key: str) -> Path | None:
+        """A regular file's path. Reading a pipe or a device might never end."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            path = self._inside(key, self._blobs)
+            return path if stat.S_ISREG(path.stat().st_mode) else None
         return None
 
-    def put(self, key: str, data: bytes) -> None:
+    def _inside(self, key: str, also: list[Path] | None = None) -> Path:
+        path = Path(os.path.realpath(self.root / key))
+        if not any(path.is_relative_to(root) for root in [self.root, *(also or [])]):
+            raise StoreError(
+                f"In {self.name}, {key} leads outside the store through a link. If you trust the "
+                "link, replace it with the files themselves."
+            )
+        return path
+
+    @contextlib.contextmanager
+    def _staged(self, key: str, data: bytes) -> Iterator[tuple[Path, Path]]:
+        parent, _, name = key.rpartition("/")
+        folder = self._inside(parent)
+        staged = folder / f".{name}.{uuid.uuid4().hex}.partial"
         with self._explained("write", key):
-            self._fs.pipe_file(self._root + key, data)
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                staged.write_bytes(data)
+                yield staged, folder / name
+            finally:
+                staged.unlink(missing_ok=True)
+            for left_by_a_kill in folder.glob(f".{name}.*.partial"):
+                left_by_a_kill.unlink(missing_ok=True)
 
-    def create(self, key: str, data: bytes) -> None:
-        with self._explained("write", key), contextlib.suppress(FileExistsError):
-            self._fs.pipe_file(self._root + key, data, mode="create")
-
-    def children(self, key: str) -> list[str]:
-        self._fs.invalidate_cache()
-        with self._explained("list", key), contextlib.suppress(FileNotFoundError):
-            paths = self._fs.ls(self._root + key, detail=False)
-            return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
-        return []
-
-
-def open_files(location: Location) -> Files:
-    """Reach a path or URL. Nothing is created."""
-    where = os.fspath(location)
-    if where.startswith("file://"):
-        return LocalFiles(where.removeprefix("file://"))
-    return RemoteFiles(where) if "://" in where else LocalFiles(where)
+    @contextlib.contextmanager
+    def _explained(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            refused = isinstance(error, PermissionError)
+            raise self._failure(verb, key, error.strerror or str(error), refused=refused) from error

@@ -20,8 +20,13 @@ _COLUMNS = {
 }
 
 
-def write_head(writer: StoreWriter, head: OutputHead, spell: Callable[[range], list[str]]) -> None:
-    """Store the head, or the blocks of it that are missing. `spell` gives tokens' strings."""
+def write_head(
+    writer: StoreWriter,
+    head: OutputHead,
+    spell: Callable[[range], list[str]],
+    share: slice = slice(None),
+) -> None:
+    """Store what is missing of the head, or of a share of its blocks. `spell` names tokens."""
     tokens, width = head.weight.shape
     blocks = writer.table(
         Table(
@@ -40,7 +45,7 @@ def write_head(writer: StoreWriter, head: OutputHead, spell: Callable[[range], l
             },
         )
     )
-    for block in blocks.pending():
+    for block in blocks.pending(share):
         rows = blocks.table.span(block)
         values: dict[str, ArrayLike] = {
             "weight": head.weight[rows],
@@ -55,7 +60,10 @@ def write_head(writer: StoreWriter, head: OutputHead, spell: Callable[[range], l
 def stored_head(tree: xr.DataTree) -> OutputHead:
     """The head of an open store, in memory. Call it on last-layer states to get logits."""
     if HEAD not in tree.children:
-        raise StoreError("This store has no output head. Run `cogex extract` on it again.")
+        raise StoreError(
+            "This store has no output head. Run `cogex extract` on it again; if it is a copy, "
+            "copy its source without --no-head."
+        )
     head = tree.children[HEAD].to_dataset()
     attrs = head.attrs
     norm = FinalNorm(

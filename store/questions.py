@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 import xxhash
 
+from cogex.schemas.errors import DamagedStoreError
 from cogex.schemas.layout import Column, Table, check_name
 from cogex.schemas.questions import Question, QuestionSet
 from cogex.store.writing import StoreWriter
@@ -64,6 +65,16 @@ def write_questions(writer: StoreWriter, data: QuestionSet) -> None:
 
 def stored_questions(dataset: xr.DataTree) -> QuestionSet:
     """The questions of one dataset of an open store."""
+    try:
+        return _questions(dataset)
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedStoreError(
+            f"The questions of {dataset.name!r} are not in the form that cogex writes. Extract "
+            "them to a new store."
+        ) from error
+
+
+def _questions(dataset: xr.DataTree) -> QuestionSet:
     loaded = dataset.to_dataset()[list(_COLUMNS)].compute()
     columns = {name: loaded[name].values.tolist() for name in _COLUMNS}
     questions = tuple(

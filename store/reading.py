@@ -10,23 +10,29 @@ import numpy as np
 import xarray as xr
 
 from cogex.schemas.errors import DamagedStoreError, StoreError
-from cogex.schemas.layout import ANSWERS, FORMAT_VERSION, HEAD, Attributes
+from cogex.schemas.layout import ANSWERS, HEAD, Attributes, Table
 from cogex.store import chunks, records
 from cogex.store.blocks import Blocks
-from cogex.store.files import Files, Location, open_files
+from cogex.store.files import Files, LocalFiles, Location
+from cogex.store.places import cache_folder, open_files
 
 Source = Location | xr.DataTree
 
 
-def open_store(path: Location) -> xr.DataTree:
+def open_store(path: Location, *, cache: Location | None = None) -> xr.DataTree:
     """Open a store for reading. It has a child for each dataset, and one for the output head.
 
     Arrays are backed by Dask. Computing any part of one checks that part's digest, and raises
     `DamagedStoreError` if it is unfinished, missing or changed. Nothing is ever written.
 
         hidden = open_store("smol.zarr")["arc-easy"]["hidden"].sel(layer=12).values
+
+    Args:
+        path: a folder, a zip file, or a URL: s3://, https://, hf:// or any that fsspec knows.
+        cache: a folder that keeps the chunks fetched from a URL. Default: $COGEX_CACHE, or none.
     """
-    return _open(open_files(path), "_digest")
+    files, folder = open_files(path), cache_folder(path, cache)
+    return _open(files, "_digest", LocalFiles(folder) if folder and files.remote else None)
 
 
 def open_questions(path: Location) -> xr.DataTree:
@@ -40,29 +46,52 @@ def states_settings(path: Location, dataset: str) -> Attributes:
     return records.read_table(files, table).settings if records.has_table(files, table) else {}
 
 
-def _open(files: Files, suffix: str) -> xr.DataTree:
-    model = records.read_model(files)
-    attrs = {"format_version": FORMAT_VERSION, "model": model.model_dump(mode="json")}
+def _open(files: Files, suffix: str, cache: Files | None = None) -> xr.DataTree:
+    root = records.read_root(files)
+    attrs = root.model_dump(mode="json", include={"format_version", "model"})
+    if root.copies:
+        attrs["copies"] = [copy.model_dump(mode="json") for copy in root.copies]
+    paths = [path for path in records.table_paths(files) if path.endswith(suffix)]
+    tables = [records.read_table(files, path, root.model) for path in paths]
+    check_fit(files, tables)
     groups = {"/": xr.Dataset(attrs=attrs)}
-    for table_path in records.table_paths(files):
-        if not table_path.endswith(suffix):
-            continue
-        table = records.read_table(files, table_path)
-        if table.model != model.identity:
-            raise DamagedStoreError(
-                f"In {files.name}, {table.group!r} comes from another model's store. Copy each "
-                "store to a folder of its own."
-            )
-        blocks = Blocks(files, table)
-        group = groups.setdefault(table.group, xr.Dataset())
-        group.attrs.update({**table.details, **table.settings})
-        for name, column in table.columns.items():
-            # The layer numbers are in the table's record too, so opening reads no chunk.
-            values = np.array(table.layers) if column.dims == (name,) else _lazy(blocks, name)
-            group[name] = (column.dims, values)
-    tree = xr.DataTree.from_dict(groups)
+    try:
+        for table in tables:
+            blocks = Blocks(files, table, cache)
+            group = groups.setdefault(table.group, xr.Dataset())
+            group.attrs.update({**table.details, **table.settings})
+            for name, column in table.columns.items():
+                # The layer numbers are in the table's record too, so opening reads no chunk.
+                numbers = column.dims == (name,) == (table.layer_dim,)
+                group[name] = (
+                    column.dims,
+                    np.array(table.layers) if numbers else _lazy(blocks, name),
+                )
+        tree = xr.DataTree.from_dict(groups)
+    except (ValueError, KeyError) as error:
+        raise _misfit(files, str(error).partition("\n")[0]) from error
     tree.encoding["source"] = files.name
     return tree
+
+
+def check_fit(files: Files, tables: Sequence[Table]) -> None:
+    """Refuse states or runs that cannot belong to the questions beside them."""
+    questions = {table.group: table for table in tables if table.kind == "questions"}
+    for table in tables:
+        if table.kind == HEAD:
+            continue
+        if table.dataset not in questions:
+            raise _misfit(files, f"{table.dataset!r} has no questions")
+        sizes = questions[table.dataset].sizes
+        if any(table.sizes.get(dim, size) != size for dim, size in sizes.items()):
+            raise _misfit(files, f"the {table.kind} in {table.group!r} are of other questions")
+
+
+def _misfit(files: Files, problem: str) -> DamagedStoreError:
+    return DamagedStoreError(
+        f"The tables of {files.name} do not fit together: {problem}. Copy or write the store "
+        "again, to a folder of its own."
+    )
 
 
 def _lazy(blocks: Blocks, name: str) -> Any:

@@ -1,5 +1,7 @@
 """Read a store's records: its model, its tables, and the index of them."""
 
+import contextlib
+import functools
 import json
 from typing import Any
 
@@ -11,15 +13,19 @@ from cogex.schemas.layout import (
     HEAD,
     INDEX,
     RUN_KINDS,
+    Attributes,
     InnerPath,
     ModelRecord,
+    RootRecord,
     Table,
     fingerprint,
+    is_name,
 )
-from cogex.store.files import Files
+from cogex.store.files import Files, RefusedError
 
 ROOT_KEY = "zarr.json"
 INDEX_KEY = f"{INDEX}/zarr.json"
+MAX_BYTES = 2**22
 
 
 def seal(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +41,7 @@ def _damaged(files: Files, key: str, problem: str) -> DamagedStoreError:
 
 
 def _attributes(files: Files, key: str) -> dict[str, Any] | None:
-    data = files.get(key)
+    data = files.get(key, 0, MAX_BYTES)
     if data is None:
         return None
     try:
@@ -44,34 +50,59 @@ def _attributes(files: Files, key: str) -> dict[str, Any] | None:
         raise _damaged(files, key, "is damaged") from error
 
 
-def _unsealed(files: Files, key: str, attributes: dict[str, Any], field: str, kind: Any) -> Any:
-    if attributes.pop("digest", None) != fingerprint(attributes):
+_adapter = functools.cache(TypeAdapter[Any])
+
+
+def _is_sealed(attributes: dict[str, Any]) -> bool:
+    return seal({k: v for k, v in attributes.items() if k != "digest"}) == attributes
+
+
+def _unsealed(
+    files: Files, key: str, attributes: dict[str, Any], field: str | None, kind: Any
+) -> Any:
+    if not _is_sealed(attributes):
         raise _damaged(files, key, "is not what was written")
     try:
-        return TypeAdapter(kind).validate_python(attributes.get(field))
+        return _adapter(kind).validate_python(attributes.get(field) if field else attributes)
     except ValidationError as error:
         raise _damaged(files, key, f"is invalid: {error.errors()[0]['msg']}") from error
 
 
-def read_model(files: Files) -> ModelRecord:
+def read_root(files: Files) -> RootRecord:
     attributes = _attributes(files, ROOT_KEY)
     version = (attributes or {}).get("format_version")
     if attributes is None or not isinstance(version, int):
-        if files.get(INDEX_KEY) is not None:
+        if files.get(INDEX_KEY, 0, 1) is not None:
             raise _damaged(files, ROOT_KEY, "is missing or damaged")
         raise StoreError(
             f"There is no cogex store at {files.name}. Check the path; `cogex extract` makes one."
         )
     if version > FORMAT_VERSION:
+        doubt = f" If no newer cogex wrote it, {ROOT_KEY} is damaged: delete it, and run the "
         raise StoreError(
             f"{files.name} has store format {version}, and this cogex reads up to format "
             f"{FORMAT_VERSION}. Upgrade cogex."
+            + ("" if _is_sealed(attributes) else f"{doubt}command that wrote the store again.")
         )
-    model: ModelRecord = _unsealed(files, ROOT_KEY, attributes, "model", ModelRecord)
-    return model
+    root: RootRecord = _unsealed(files, ROOT_KEY, attributes, None, RootRecord)
+    return root
 
 
-def read_table(files: Files, path: str) -> Table:
+def read_model(files: Files) -> ModelRecord:
+    return read_root(files).model
+
+
+def read_note(files: Files, key: str, digests: str) -> Attributes:
+    """What a writer noted about the block that has these digests. No result depends on it."""
+    with contextlib.suppress(DamagedStoreError, RefusedError):
+        attributes = _attributes(files, key) or {}
+        if attributes.get("digests") == digests:
+            return dict(_unsealed(files, key, attributes, "note", Attributes))
+    return {}
+
+
+def read_table(files: Files, path: str, model: ModelRecord | None = None) -> Table:
+    """A table's record, which must be of `model` if that is given."""
     key = f"{path}/zarr.json"
     attributes = _attributes(files, key)
     if attributes is None:
@@ -79,31 +110,52 @@ def read_table(files: Files, path: str) -> Table:
     table: Table = _unsealed(files, key, attributes, "table", Table)
     if table.path != path:
         raise _damaged(files, key, f"describes {table.path}, so it was moved or swapped")
+    if model and table.model != model.identity:
+        raise DamagedStoreError(
+            f"In {files.name}, {table.group!r} comes from another model's store than {ROOT_KEY} "
+            "does. Copy each store to a folder of its own."
+        )
     return table
 
 
 def has_table(files: Files, path: str) -> bool:
-    return files.get(f"{path}/zarr.json") is not None
+    return files.get(f"{path}/zarr.json", 0, 1) is not None
+
+
+def read_index(files: Files) -> list[str]:
+    attributes = _attributes(files, INDEX_KEY)
+    if attributes is None:
+        raise _damaged(files, INDEX_KEY, "is missing")
+    return list(_unsealed(files, INDEX_KEY, attributes, "tables", list[InnerPath]))
 
 
 def table_paths(files: Files) -> list[str]:
     """Every table: those in the index, and any that a listing shows beyond them."""
-    listed = set(_listed(files))
     try:
-        attributes = _attributes(files, INDEX_KEY) or {}
-        listed.update(_unsealed(files, INDEX_KEY, attributes, "tables", list[InnerPath]))
+        paths = set(read_index(files))
     except DamagedStoreError:
-        if not listed and not files.children(""):
+        if not files.children(""):
             raise
-    return sorted(listed)
+        return sorted(_listed(files, set()))
+    with contextlib.suppress(RefusedError):  # A shared bucket may allow reads and no listing.
+        paths.update(_listed(files, paths))
+    return sorted(paths)
 
 
-def _listed(files: Files) -> list[str]:
-    paths = [f"{HEAD}/head_digest"]
-    for dataset in files.children(""):
-        if dataset not in (HEAD, INDEX, ROOT_KEY):
-            paths += [f"{dataset}/questions_digest", f"{dataset}/states_digest"]
-            for kind in RUN_KINDS:
-                runs = files.children(f"{dataset}/{kind}")
-                paths += [f"{dataset}/{kind}/{run}/{kind}_digest" for run in runs]
-    return [path for path in paths if has_table(files, path)]
+def _listed(files: Files, known: set[str]) -> list[str]:
+    paths = []
+    for top in filter(is_name, files.children("")):
+        if top == HEAD:
+            paths.append(f"{HEAD}/head_digest")
+        elif top != INDEX:
+            names = files.children(top)
+            paths += [f"{top}/{n}" for n in names if n in ("questions_digest", "states_digest")]
+            for kind in set(RUN_KINDS).intersection(names):
+                runs = filter(is_name, files.children(f"{top}/{kind}"))
+                paths += [f"{top}/{kind}/{run}/{kind}_digest" for run in runs]
+    # A table whose record is lost still shows by its digests.
+    return [
+        path
+        for path in paths
+        if path not in known and (has_table(files, path) or files.children(f"{path}/c"))
+    ]

@@ -6,17 +6,18 @@ once all follow the same winner. Every other metadata file is derived from a rec
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 
 from cogex.schemas.errors import DamagedStoreError, StoreError, StoreMismatchError
-from cogex.schemas.layout import FORMAT_VERSION, RUN_KINDS, ModelRecord, Table
+from cogex.schemas.layout import FORMAT_VERSION, RUN_KINDS, ModelRecord, RootRecord, Table
 from cogex.store import chunks, records
 from cogex.store.blocks import Blocks
-from cogex.store.files import Files, Location, open_files
+from cogex.store.files import Files, Location
+from cogex.store.places import open_writable
 
 _SIGNATURE_TOLERANCE = 1e-3
 _ELSEWHERE = "Use what the store has, or write to another store."
@@ -40,30 +41,30 @@ def library_versions() -> dict[str, str]:
 class StoreWriter:
     """A store opened for one model's work. It refuses a store that holds another model's."""
 
-    def __init__(self, location: Location, model: ModelRecord) -> None:
-        self.files = open_files(location)
+    def __init__(self, location: Location, model: ModelRecord, root: RootRecord | None = None):
+        """`root` is the record to give the store if it has none. Copies bring their own."""
+        self.files = open_writable(location)
         self.model = model
-        attributes = {
-            "format_version": FORMAT_VERSION,
-            "model": model.model_dump(mode="json"),
-            "libraries": library_versions(),
-        }
-        root = _json(chunks.group_metadata(records.seal(attributes)))
-        occupied = any(not name.startswith(".") for name in self.files.children(""))
-        if not occupied:
-            self.files.create(records.ROOT_KEY, root)
+        self.root = root or RootRecord(
+            format_version=FORMAT_VERSION, model=model, libraries=library_versions()
+        )
+        attributes = self.root.model_dump(mode="json", exclude=set() if root else {"copies"})
+        data = _json(chunks.group_metadata(records.seal(attributes)))
+        if all(name.startswith(".") for name in self.files.children("")):
+            self.files.create(records.ROOT_KEY, data)
         try:
-            _check_model(self.files, records.read_model(self.files), model)
+            self.root = records.read_root(self.files)
         except DamagedStoreError:
             self._check_tables_are_ours()
-            self.files.put(records.ROOT_KEY, root)
+            self.files.put(records.ROOT_KEY, data)
         except StoreError as error:
-            if self.files.get(records.ROOT_KEY) is not None:
+            if error.__cause__ or self.files.get(records.ROOT_KEY, 0, 1) is not None:
                 raise
             raise StoreError(
                 f"{self.files.name} holds other files, and is no store. Choose a new or empty "
                 "folder."
             ) from error
+        check_model(self.files, self.root.model, model)
 
     def table(self, wanted: Table) -> Blocks:
         """Create a table, or rejoin the stored one, with its block size, if its settings match."""
@@ -80,33 +81,24 @@ class StoreWriter:
                 stored = wanted
         if stored.model != wanted.model:
             raise self._foreign(stored.group)
-        _refuse_differences(
-            f"The {stored.kind} in {stored.group!r} of {self.files.name} were made otherwise",
-            {**stored.settings, "layers": stored.layers},
-            {**wanted.settings, "layers": wanted.layers},
-            _HINTS[stored.kind],
-        )
+        subject = f"The {stored.kind} in {stored.group!r} of {self.files.name} were made otherwise"
+        hint = _HINTS[stored.kind]
+        if self.root.cuts:
+            hint = "This store is a cut or rounded copy: work on its source, and copy it again."
+        _refuse_differences(subject, _meaning(stored), _meaning(wanted), hint)
+        _refuse_differences(subject, _layout(stored), _layout(wanted), hint)
         self._write_metadata(stored)
         self._write_index()
         return Blocks(self.files, stored)
 
     def _write_metadata(self, table: Table) -> None:
-        derived = {
-            f"{table.group}/{name}": _json(chunks.array_metadata(table, name))
-            for name in table.columns
-        }
-        derived[table.path] = _record(table)
-        for path, data in derived.items():
-            self._ensure(f"{path}/zarr.json", data)
-        # A dataset's group shows the settings of its states, which may come later than it does.
-        owner = table
+        tables = [table]
         if table.kind == "questions":
             with contextlib.suppress(DamagedStoreError):
-                owner = records.read_table(self.files, f"{table.group}/states_digest")
-        self._ensure(f"{table.group}/zarr.json", _json(chunks.group_metadata(owner.settings)))
-        if table.kind in RUN_KINDS:
-            parent = table.group.rpartition("/")[0]
-            self._ensure(f"{parent}/zarr.json", _json(chunks.group_metadata({})))
+                tables.append(records.read_table(self.files, f"{table.group}/states_digest"))
+        derived = derived_files(tables)
+        for key in derived_files([table]):
+            self._ensure(key, derived[key])
 
     def _write_index(self) -> None:
         """Write the index until it matches a listing taken after it, so no race loses a table."""
@@ -117,7 +109,7 @@ class StoreWriter:
             written = paths
 
     def _ensure(self, key: str, data: bytes) -> None:
-        if self.files.get(key) != data:
+        if self.files.get(key, 0, len(data) + 1) != data:
             self.files.put(key, data)
 
     def _check_tables_are_ours(self) -> None:
@@ -130,9 +122,8 @@ class StoreWriter:
     def _check_blocks_are_ours(self, table: Table) -> None:
         """With a table's record lost, its digests still tell what its blocks were made with."""
         blocks = self.files.children(f"{table.path}/c")
-        owners = {
-            chunks.digest_owner(self.files.get(f"{table.path}/c/{block}/0")) for block in blocks
-        } - {None}
+        keys = (f"{table.path}/c/{block}/0" for block in blocks)
+        owners = {chunks.digest_owner(self.files.get(key, 0, 2**20)) for key in keys} - {None}
         # Another writer may have created the table, and finished a block, in the meantime.
         with contextlib.suppress(DamagedStoreError):
             records.read_table(self.files, table.path)
@@ -151,6 +142,28 @@ class StoreWriter:
         )
 
 
+def derived_files(tables: Iterable[Table]) -> dict[str, bytes]:
+    """The metadata that follows from these tables' records. Only other Zarr readers need it."""
+    files = {}
+    # A dataset's group shows the settings of its states, if it has any.
+    for table in sorted(tables, key=lambda table: table.kind == "states"):
+        for name in table.columns:
+            files[f"{table.group}/{name}"] = _json(chunks.array_metadata(table, name))
+        files[table.path] = _record(table)
+        files[table.group] = _json(chunks.group_metadata(table.settings))
+        if table.kind in RUN_KINDS:
+            files[table.group.rpartition("/")[0]] = _json(chunks.group_metadata({}))
+    return {f"{path}/zarr.json": data for path, data in files.items()}
+
+
+def _meaning(table: Table) -> dict[str, object]:
+    return {**table.settings, "layers": table.layers}
+
+
+def _layout(table: Table) -> dict[str, object]:
+    return {**table.sizes, **{f"array {name}": c.dims for name, c in table.columns.items()}}
+
+
 def _json(value: dict[str, Any]) -> bytes:
     return json.dumps(value, indent=1, sort_keys=True).encode()
 
@@ -161,7 +174,7 @@ def _record(table: Table) -> bytes:
     return _json({**array, "attributes": records.seal({"table": table.model_dump(mode="json")})})
 
 
-def _check_model(files: Files, stored: ModelRecord, model: ModelRecord) -> None:
+def check_model(files: Files, stored: ModelRecord, model: ModelRecord) -> None:
     subject = f"{files.name} was made with {stored.name}, and this model differs"
     # Another dtype changes the weights' fingerprint too, so it is named first.
     for field in ("dtype", "weights", "windows"):

@@ -1,0 +1,135 @@
+"""A store in a zip file, here or behind a URL. It is only ever read, or replaced whole."""
+
+import io
+import shutil
+import struct
+import tempfile
+import threading
+import weakref
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from cogex.schemas.errors import DamagedStoreError, StoreError
+from cogex.store.files import Files, LocalFiles, byte_range
+
+_ROOT = "zarr.json"
+_HEADER = 30
+_LARGE, _MOST_INFLATION = 2**24, 200
+
+
+class _Window(io.RawIOBase):
+    """One of `Files` as a seekable file."""
+
+    def __init__(self, files: Files, key: str, size: int) -> None:
+        self._files, self._key, self._size, self._at = files, key, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._files.get(self._key, self._at, None if size < 0 else size) or b""
+        self._at += len(data)
+        return data
+
+
+class ZipFiles(Files):
+    """The zip that is `key` in `holder`. The store is at its top, or in its one folder."""
+
+    def __init__(self, holder: Files, key: str, name: str) -> None:
+        self.name, self.remote = name, holder.remote
+        self._holder, self._key = holder, key
+        self._lock = threading.Lock()
+        self._starts: dict[str, int] = {}
+        self._inflated: LocalFiles | None = None
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        if (size := holder.size(key)) is None:
+            return
+        try:
+            self._zip = zipfile.ZipFile(_Window(holder, key, size))
+        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+            raise DamagedStoreError(
+                f"{name} is no whole zip file ({error}). Copy or download it again."
+            ) from error
+        members = {m.filename: m for m in self._zip.infolist() if not m.is_dir()}
+        tops = {n.partition("/")[0] for n in members} - {"__MACOSX"}
+        prefix = f"{tops.pop()}/" if len(tops) == 1 and _ROOT not in members else ""
+        self._members = {n[len(prefix) :]: m for n, m in members.items() if n.startswith(prefix)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ZipFiles, (self._holder, self._key, self.name)
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        if (member := self._members.get(key)) is None:
+            return None
+        if member.compress_type != zipfile.ZIP_STORED or member.flag_bits & 1:
+            return self._inflate(key, member).get(str(member.header_offset), start, length)
+        if key not in self._starts:
+            header = self._holder.get(self._key, member.header_offset, _HEADER) or b""
+            lengths = struct.unpack("<HH", header.ljust(_HEADER, b"\0")[-4:])
+            self._starts[key] = member.header_offset + _HEADER + sum(lengths)
+        first, last = byte_range(member.file_size, start, length)
+        return self._holder.get(self._key, self._starts[key] + first, last - first)
+
+    def size(self, key: str) -> int | None:
+        return self._members[key].file_size if key in self._members else None
+
+    def children(self, key: str) -> list[str]:
+        prefix = f"{key}/" if key else ""
+        inside = (name[len(prefix) :] for name in self._members if name.startswith(prefix))
+        return sorted({name.partition("/")[0] for name in inside})
+
+    def _inflate(self, key: str, member: zipfile.ZipInfo) -> LocalFiles:
+        """A compressed member has no ranges, so it is unpacked once, under a name made here."""
+        if member.file_size > max(_LARGE, _MOST_INFLATION * member.compress_size):
+            raise StoreError(
+                f"In {self.name}, {key} claims to unpack to {member.file_size:,} bytes, which no "
+                "store's file would. Ask for a zip that `cogex copy` made."
+            )
+        with self._lock:
+            if self._inflated is None:
+                self._inflated = LocalFiles(tempfile.mkdtemp(prefix="cogex-"))
+                weakref.finalize(self, shutil.rmtree, self._inflated.root, ignore_errors=True)
+            if self._inflated.size(str(member.header_offset)) is None:
+                try:
+                    with self._zip.open(member) as file:
+                        data = file.read(member.file_size)
+                except (zipfile.BadZipFile, zlib.error, EOFError):
+                    data = b""  # Its reader reports it as damaged, by name.
+                except RuntimeError as error:
+                    raise StoreError(f"Cannot read {self.name}: {error}. Unzip it.") from error
+                self._inflated.put(str(member.header_offset), data)
+            return self._inflated
+
+
+def is_cut_off(path: Path) -> bool:
+    """Whether a file is the start of what `pack` writes."""
+    with path.open("rb") as file:
+        start = file.read(_HEADER + len(_ROOT))
+    return b"PK\3\4".startswith(start[:4]) and _ROOT.encode().startswith(start[_HEADER:])
+
+
+def pack(folder: Path, target: Path) -> None:
+    """Zip a store without compression, which keeps each layer one range of bytes."""
+    files = (f for f in folder.rglob("*") if f.is_file() and not f.name.startswith("."))
+    staged = folder / ".zip"
+    try:
+        with zipfile.ZipFile(staged, "w", strict_timestamps=False) as archive:
+            for file in sorted(files, key=lambda f: (f != folder / _ROOT, f)):
+                archive.write(file, file.relative_to(folder).as_posix())
+        staged.replace(target)
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write {target}: {error.strerror}. Run the command again once that is put "
+            f"right; the work so far is kept in {folder}."
+        ) from error
+    finally:
+        staged.unlink(missing_ok=True)

@@ -1,0 +1,105 @@
+"""What a store holds and how far it has come, from its records and digests alone."""
+
+import contextlib
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from cogex.schemas.errors import DamagedStoreError, StoreError
+from cogex.schemas.layout import HEAD, Attributes, Kind, RootRecord, Table, fingerprint
+from cogex.store import records
+from cogex.store.blocks import Blocks, each
+from cogex.store.files import Location
+from cogex.store.places import open_files
+
+
+@dataclass(frozen=True)
+class TableSummary:
+    #: Its group, kind, sizes, layers, settings and details.
+    table: Table
+    #: The blocks that have no sound digests. Only `verify_store` reads the values themselves.
+    unfinished: tuple[int, ...]
+    #: What writers noted about single blocks: that a pass was shrunk for lack of memory.
+    notes: dict[int, Attributes]
+
+    @property
+    def finished(self) -> bool:
+        return not self.unfinished
+
+    @property
+    def state_values(self) -> int:
+        table = self.table
+        return sum(math.prod(table.shape(n)) for n in table.columns if table.is_layered(n))
+
+
+@dataclass(frozen=True)
+class StoreSummary:
+    name: str
+    #: The model, the library versions, and the copies that led to this store.
+    root: RootRecord
+    #: By path: "arc-easy/states_digest", "arc-easy/answers/zero-shot/answers_digest".
+    tables: dict[str, TableSummary]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.tables) and all(table.finished for table in self.tables.values())
+
+    def find(self, dataset: str, kind: Kind, run: str | None = None) -> TableSummary | None:
+        """A dataset's questions or states, or one of its runs of answers or ablations."""
+        group = f"{dataset}/{kind}/{run}" if run else dataset
+        return self.tables.get(f"{group}/{kind}_digest")
+
+
+def store_info(store: Location) -> StoreSummary:
+    """Which tables a store has, with their settings, and whether each is finished."""
+    files = open_files(store)
+    root = records.read_root(files)
+    tables = {
+        path: _summary(Blocks(files, records.read_table(files, path, root.model)))
+        for path in records.table_paths(files)
+    }
+    return StoreSummary(files.name, root, tables)
+
+
+def store_fingerprint(
+    store: Location, dataset: str | None = None, kinds: Collection[Kind] | None = None
+) -> str:
+    """A hash that changes whenever a stored value or setting does, and is the same for a copy.
+
+    Args:
+        dataset: cover only this dataset and the head.
+        kinds: cover only these kinds of table, such as ("questions", "states") for a probe.
+    """
+    files = open_files(store)
+    model, paths = records.read_model(files), records.table_paths(files)
+    if dataset is not None:
+        if f"{dataset}/questions_digest" not in paths:
+            raise StoreError(f"{files.name} has no dataset {dataset!r}. See `cogex info`.")
+        paths = [path for path in paths if path.partition("/")[0] in (dataset, HEAD)]
+    content: list[object] = [model.model_dump(mode="json")]
+    for path in paths:
+        if kinds is None or path.endswith(tuple(f"/{kind}_digest" for kind in kinds)):
+            table = records.read_table(files, path, model)
+            content += [table.identity, written(Blocks(files, table))]
+    return fingerprint(content)
+
+
+def written(blocks: Blocks) -> list[list[int] | None]:
+    """Each block's digests, or None where it has no sound ones."""
+
+    def digests(block: int) -> list[int] | None:
+        with contextlib.suppress(DamagedStoreError):
+            return list(blocks.digests(block).tolist())
+        return None
+
+    return each(digests, range(blocks.table.blocks))
+
+
+def _summary(blocks: Blocks) -> TableSummary:
+    rows = written(blocks)
+    done = [block for block, row in enumerate(rows) if row]
+    files, table = blocks.files, blocks.table
+    noted = not files.children(table.path) or files.children(f"{table.path}/notes")
+    notes = dict(zip(done, each(blocks.note, done), strict=True)) if noted else {}
+    unfinished = tuple(block for block, row in enumerate(rows) if not row)
+    return TableSummary(table, unfinished, {block: note for block, note in notes.items() if note})
