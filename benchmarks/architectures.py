@@ -27,11 +27,11 @@ import tiny
 
 _LARGEST = 40_000_000
 _BLOCKS = 4
-_DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers"
+_DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers"
 _SMALL = {
     tiny.VOCABULARY: "vocab_size vocab_size_per_layer_input encoder_hash_byte_group_vocab",
-    64: "hidden_size n_embd d_model emb_dim word_embed_proj_dim embedding_size input_embedding_size "
-    "output_embedding_size attention_hidden_size lru_width",
+    64: "hidden_size n_embd d_model emb_dim word_embed_proj_dim embedding_size "
+    "input_embedding_size output_embedding_size attention_hidden_size lru_width",
     48: "intermediate_size ffn_dim decoder_ffn_dim n_inner d_inner dff ffn_hidden_size "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size intermediate_size_mlp dense_intermediate_size dim_ff "
@@ -54,7 +54,10 @@ _SMALL |= dict.fromkeys(_DEPTHS.split(), _BLOCKS)
 #: What a few architectures need beyond that, to be small and still consistent.
 _EXTRA = {
     "bamba": {"mamba_n_heads": 8, "attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4},
+    "gemma3n_text": {"num_kv_shared_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"mamba_n_heads": 8, "layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -68,6 +71,8 @@ def _shrunk(values, derive):
     depth = next((values[key] for key in _DEPTHS.split() if key in values), None)
     small = {}
     for key, value in values.items():
+        if key == "per_layer_config":
+            continue
         if isinstance(value, dict) and key.endswith("config"):
             small[key] = _shrunk(value, derive)
         elif isinstance(value, list) and len(value) == depth:

@@ -207,14 +207,19 @@ def _unwrapped(wrapper: torch.nn.Module) -> PreTrainedModel:
 
 @contextlib.contextmanager
 def _borrowed(model: PreTrainedModel) -> Iterator[None]:
-    """Turn off all that a training loop turns on: dropout, gradients and mixed precision."""
+    """Turn off all that a training loop turns on: dropout, gradients, autocast, fused kernels."""
     modes = {module: module.training for module in model.modules()}
     precision = torch.backends.cuda.matmul.fp32_precision
     # Accelerate replaces `forward` with one that casts, and keeps the original beside it.
     attributes = vars(model)
     casting = attributes.get("forward") if "_original_forward" in attributes else None
+    # Flash attention takes neither a tree's mask nor the float32 of the checks.
+    attention = model.config._attn_implementation
+    fused = attention not in (None, "eager", "sdpa")
     try:
         model.eval()
+        if fused:
+            model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
         torch.backends.cuda.matmul.fp32_precision = "ieee"
         if casting:
             attributes["forward"] = attributes["_original_forward"]
@@ -225,6 +230,8 @@ def _borrowed(model: PreTrainedModel) -> Iterator[None]:
         ):
             yield
     finally:
+        if fused:
+            model.set_attn_implementation(str(attention))
         if casting:
             attributes["forward"] = casting
         torch.backends.cuda.matmul.fp32_precision = precision

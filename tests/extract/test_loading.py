@@ -146,9 +146,10 @@ _COMMITS = {"main": "a" * 40, "step1": "b" * 40}
 _HUB_SCRIPT = """
 import json, sys, cogex
 found = {}
-for name, revision in [("lab/tiny", "step1"), ("lab/tiny", "step9"), ("lab/gated", None), ("lab/absent", None)]:
+for name, revision in [("tiny", "step1"), ("tiny", "step9"), ("gated", None), ("absent", None)]:
+    name = f"lab/{name}"
     try:
-        tree = cogex.extract_states(cogex.Checkpoint(name, revision=revision), sys.argv[1], sys.argv[2])
+        tree = cogex.extract_states(cogex.Checkpoint(name, revision=revision), *sys.argv[1:])
         found[f"{name}@{revision}"] = tree.attrs["model"]
     except cogex.CogexError as error:
         found[f"{name}@{revision}"] = str(error)

@@ -8,6 +8,7 @@ import planted
 import pytest
 import tiny
 import torch
+import transformers
 
 import cogex
 from cogex.schemas.errors import ModelError, SettingsError, StoreMismatchError
@@ -122,6 +123,17 @@ def test_a_tokenizers_truncation_is_neither_used_nor_lost(net, tok, tmp_path):
     tree = cogex.extract_states(net, DATA, tmp_path, tokenizer=tok)
     assert tok.backend_tokenizer.truncation["max_length"] == 5
     assert tiny.states_error(tree["toy"], net, tiny.tokenizer(), DATA.questions[:2]) < 1e-4
+
+
+def test_a_fused_attention_kernel_is_set_aside(net, tok, tmp_path):
+    def kernel(*_, **__):
+        raise RuntimeError("only half precision, and no mask")
+
+    transformers.AttentionInterface.register("fused", kernel)
+    net.set_attn_implementation("fused")
+    tree = cogex.extract_states(net, DATA, tmp_path, tokenizer=tok)
+    assert (tree["toy"].attrs["path"], net.config._attn_implementation) == ("tree", "fused")
+    assert tiny.states_error(tree["toy"], tiny.model(), tok, DATA.questions[:2]) < 1e-4
 
 
 def test_accelerates_mixed_precision_is_set_aside(net, tok, tmp_path):

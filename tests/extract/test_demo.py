@@ -1,0 +1,17 @@
+import cogex
+
+
+def test_the_demo_prints_the_gap_saves_its_figure_and_resumes(cli, folder, tmp_path):
+    first = cli("demo", tmp_path, "--model", folder)
+    assert first.exit_code == 0
+    assert "what the model knows" in first.stdout
+    assert "what the model says" in first.stdout
+    assert (tmp_path / "layers.png").stat().st_size > 10_000
+    assert cogex.open_store(tmp_path / "demo.zarr")["everyday"].sizes["question"] == 312
+    again = cli("demo", tmp_path, "--model", folder)
+    assert again.stdout == first.stdout
+    assert "states: 3 of 3 blocks done" in again.stderr
+    suggested = [
+        line.split()[1:] for line in first.stdout.splitlines() if line.startswith("  cogex")
+    ]
+    assert [cli(*command).exit_code for command in suggested] == [0, 0]
