@@ -188,6 +188,14 @@ class Table(Record):
         return self.group.partition("/")[0]
 
     @property
+    def run(self) -> str | None:
+        return self.group.rpartition("/")[2] if self.kind in RUN_KINDS else None
+
+    @property
+    def title(self) -> str:
+        return self.group if self.run or self.kind == HEAD else f"{self.group}/{self.kind}"
+
+    @property
     def layer_dim(self) -> str | None:
         return next((c.dims[0] for name, c in self.columns.items() if self.is_layered(name)), None)
 

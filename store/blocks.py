@@ -16,12 +16,12 @@ from cogex.schemas.layout import Attributes, Table, fingerprint
 from cogex.store import chunks, records
 from cogex.store.chunks import Getter, Values
 from cogex.store.files import Files, byte_range
+from cogex.store.records import DamageError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-UNFINISHED = "is unfinished"
 _REWRITES = 4
 _THREADS = 4
 
@@ -30,10 +30,6 @@ def each(call: Callable[[int], T], blocks: Iterable[int]) -> list[T]:
     """Call a function on blocks, a few at a time, since most of the time goes in waiting."""
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(call, blocks))
-
-
-class DamagedBlockError(DamagedStoreError):
-    problem = ""
 
 
 class Blocks:
@@ -93,7 +89,7 @@ class Blocks:
         get = functools.partial(self.files.get, chunks.chunk_key(self._digests, name, block))
         with self._decoding(block, name):
             if (data := chunks.extract(get, self._digests, name, None)) is None:
-                raise self._damaged(block, UNFINISHED)
+                raise self._damaged(block, "is unfinished")
             row: Values = chunks.decode(data, self._digests, name, block)[0]
         if int(row[0]) != self._identity:
             raise self._damaged(block, "was written for another table")
@@ -136,7 +132,7 @@ class Blocks:
         try:
             for _ in self.parts(block):
                 pass
-        except DamagedBlockError as error:
+        except DamageError as error:
             return error.problem
         return None
 
@@ -186,14 +182,9 @@ class Blocks:
         except ValueError as error:
             raise self._damaged(block, f"has a damaged file in {name} ({error})") from error
 
-    def _damaged(self, block: int, problem: str) -> DamagedBlockError:
-        error = DamagedBlockError(
-            f"In {self.files.name}, block {block} of the {self.table.kind} in "
-            f"{self.table.group!r} {problem}. Run the command that wrote or copied it again, which "
-            "redoes only what is missing or damaged; `cogex verify` prints that command."
-        )
-        error.problem = problem
-        return error
+    def _damaged(self, block: int, problem: str) -> DamageError:
+        where = f"block {block} of the {self.table.kind} in {self.table.group!r}"
+        return DamageError(self.files.name, where, problem)
 
 
 def _in_memory(data: bytes | None) -> Getter:

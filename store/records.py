@@ -28,16 +28,27 @@ INDEX_KEY = f"{INDEX}/zarr.json"
 MAX_BYTES = 2**22
 
 
+class DamageError(DamagedStoreError):
+    """One record or block that is not as it should be."""
+
+    def __init__(self, store: str, where: str, problem: str) -> None:
+        super().__init__(store, where, problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return (
+            "In {}, {} {}. Run the command that wrote or copied it again, which redoes only what "
+            "is missing or damaged; `cogex verify` prints that command.".format(*self.args)
+        )
+
+
 def seal(attributes: dict[str, Any]) -> dict[str, Any]:
     """Add the digest that `_unsealed` checks."""
     return {**attributes, "digest": fingerprint(attributes)}
 
 
-def _damaged(files: Files, key: str, problem: str) -> DamagedStoreError:
-    return DamagedStoreError(
-        f"In {files.name}, {key} {problem}. Run the command that wrote it again, which keeps "
-        "finished work; if this store is a copy, copy it again."
-    )
+def _damaged(files: Files, key: str, problem: str) -> DamageError:
+    return DamageError(files.name, key, problem)
 
 
 def _attributes(files: Files, key: str) -> dict[str, Any] | None:

@@ -92,13 +92,16 @@ class StoreWriter:
         return Blocks(self.files, stored)
 
     def _write_metadata(self, table: Table) -> None:
-        tables = [table]
-        if table.kind == "questions":
+        derived = derived_files([table])
+        if table.kind == "questions" and self.files.children(f"{table.group}/states_digest"):
+            # The group shows its states' settings, or will once their record is mended.
+            group = f"{table.group}/zarr.json"
+            del derived[group]
             with contextlib.suppress(DamagedStoreError):
-                tables.append(records.read_table(self.files, f"{table.group}/states_digest"))
-        derived = derived_files(tables)
-        for key in derived_files([table]):
-            self._ensure(key, derived[key])
+                states = records.read_table(self.files, f"{table.group}/states_digest")
+                derived[group] = derived_files([states])[group]
+        for key, data in derived.items():
+            self._ensure(key, data)
 
     def _write_index(self) -> None:
         """Write the index until it matches a listing taken after it, so no race loses a table."""

@@ -1,0 +1,69 @@
+"""`cogex info`, `cogex verify` and `cogex copy`."""
+
+from typing import Any
+
+import click
+
+from cogex.commands.options import json_option, layers_option
+from cogex.commands.output import print_json, print_tables
+from cogex.commands.worker_options import resumable
+
+
+@click.command()
+@click.argument("store")
+@json_option
+def info(store: str, as_json: bool) -> None:
+    """Show what STORE holds, how complete it is and how it was made."""
+    from cogex.report.stores import info_record, info_tables
+    from cogex.store.summary import store_info
+
+    summary = store_info(store)
+    if as_json:
+        print_json(info_record(summary))
+    else:
+        print_tables(info_tables(summary))
+
+
+@click.command()
+@click.argument("store")
+@json_option
+def verify(store: str, as_json: bool) -> None:
+    """Check every file of STORE, and print the commands that mend it.
+
+    The exit status is 1 if anything is unfinished or damaged.
+    """
+    from cogex.report.stores import verification_record, verification_text
+    from cogex.store.verifying import verify_store
+
+    result = verify_store(store)
+    if as_json:
+        print_json(verification_record(result))
+    else:
+        click.echo(verification_text(result))
+    if not result.ok:
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.argument("store")
+@click.argument("dest")
+@click.option("--dataset", multiple=True, help="Only this dataset. Repeatable.")
+@layers_option
+@click.option("--head/--no-head", default=True, help="Copy the output head, or leave it out.")
+@click.option(
+    "--keep-bits",
+    type=int,
+    metavar="N",
+    help="Round the states to N of float32's 23 mantissa bits. This loses precision.",
+)
+def copy(store: str, dest: str, **cut: Any) -> None:
+    """Copy STORE, whole or cut, and check the copy.
+
+    DEST is a folder, a .zip, an s3:// URL or hf://datasets/OWNER/NAME/FOLDER. Run the same
+    command again to resume or mend the copy.
+    """
+    from cogex.store.copying import copy_store
+
+    with resumable():
+        summary = copy_store(store, dest, **cut)
+    click.echo(f"The copy is in {summary.name}.", err=True)

@@ -1,0 +1,46 @@
+"""The options that spread model work over workers."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from cogex.commands.options import Command, stack
+
+_INTERRUPTED = 130
+
+
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    """Say, after Ctrl-C, that nothing finished is lost."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        message = "Interrupted. Finished blocks are kept; run the same command again to go on."
+        click.echo(f"\n{message}", err=True)
+        raise click.exceptions.Exit(_INTERRUPTED) from None
+
+
+def worker_options(command: Command) -> Command:
+    """Add the cluster flags. The command receives `workers`, a `Workers`."""
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        from cogex.schemas.workers import Workers
+
+        workers = Workers(**{name: values.pop(name) for name in Workers.model_fields})
+        with resumable():
+            command(workers=workers, **values)
+
+    return stack(
+        click.option("--devices", metavar="LIST", help="One worker on each: all, 0,1 or cpu,cpu."),
+        click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster's workers."),
+        click.option("--part", metavar="I/N", help="Do part I, from 0, of N; for job arrays."),
+        click.option(
+            "--device-map",
+            type=click.Choice(["auto"]),
+            help="Spread a model that is too large for one GPU.",
+        ),
+    )(gather)

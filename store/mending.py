@@ -1,0 +1,111 @@
+"""The commands that mend a store, made from its records, which are untrusted and so quoted."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+
+from cogex.schemas.layout import ANSWERS, RootRecord, Table
+from cogex.schemas.settings import AnswerSettings, Sampling
+from cogex.store.files import Files
+from cogex.store.writing import derived_files
+
+_AS_BEFORE = "  # with the data and options that first wrote it"
+
+
+def _flags(values: Mapping[str, object]) -> Iterator[str]:
+    for key, value in values.items():
+        option = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{option}" if value else f"--no-{option}"
+        elif value is not None:
+            text = "".join(c if c.isprintable() or c == "\n" else "?" for c in str(value))
+            yield f"--{option} {shlex.quote(text)}"
+
+
+def _operand(text: str, placeholder: str) -> str:
+    """A name that cannot be taken for an option."""
+    return shlex.quote(text) if text.isprintable() and re.match(r"[^-]", text) else placeholder
+
+
+class Mender:
+    def __init__(self, files: Files, root: RootRecord | None, tables: Sequence[Table]) -> None:
+        self._root, self._tables = root, tables
+        self._store = _operand(files.name, "STORE")
+        self._model = _operand(root.model.name, "MODEL") if root else "MODEL"
+        self._loading = {"revision": root.model.commit, "dtype": root.model.dtype} if root else {}
+
+    def table(self, table: Table) -> str:
+        if table.details.get("copied"):
+            return self._copy()
+        if table.kind == "states":
+            return self._command(f"extract {self._model} -o {self._store}", self._loading)
+        if table.kind == ANSWERS:
+            flags = {**self._loading, **_answer_options(table)}
+            return self._command(f"answer {self._model} {self._store}", flags)
+        if table.kind == "ablations":
+            flags = {**self._loading, "dataset": table.dataset, "name": table.run}
+            return self._command(f"ablate {self._model} {self._store}", flags) + _AS_BEFORE
+        if table.kind == "head":
+            return self._any()
+        return self.original(table.dataset)
+
+    def file(self, key: str) -> str:
+        """For a metadata file. Any command that joins a table writes its metadata again."""
+        folder = key.removesuffix("/zarr.json")
+        for table in sorted(self._tables, key=lambda table: table.kind != "states"):
+            if key in derived_files([table]):
+                return self.table(table)
+        if folder.endswith("_digest") and not folder.endswith("/head_digest"):
+            return self.original(folder.partition("/")[0], folder.rpartition("/")[2])
+        return self._any()
+
+    def original(self, dataset: str | None = None, lost: str | None = None) -> str:
+        """Where the store no longer says enough, the command that the user first ran."""
+        if self._root and self._root.copies:
+            return self._copy()
+        kinds = {table.kind for table in self._tables if table.dataset == dataset}
+        command = f"extract {self._model} DATA -o {self._store}"
+        if lost in ("answers_digest", "ablations_digest"):
+            verb = "answer" if lost == "answers_digest" else "ablate"
+            command = f"{verb} {self._model} {self._store}"
+        elif ANSWERS in kinds and "states" not in kinds and lost != "states_digest":
+            command = f"answer {self._model} {self._store} --data DATA"
+        return self._command(command, self._loading) + _AS_BEFORE
+
+    def _any(self) -> str:
+        if self._root and self._root.copies:
+            return self._copy()
+        for kind in ("states", ANSWERS):
+            for table in self._tables:
+                if table.kind == kind:
+                    return self.table(table)
+        return self.original()
+
+    def _copy(self) -> str:
+        if not self._root or not self._root.copies:
+            return f"cogex copy SOURCE {self._store}{_AS_BEFORE}"
+        copy = self._root.copies[-1]
+        flags = {
+            "layers": copy.cut.layers and ",".join(map(str, copy.cut.layers)),
+            "head": None if copy.cut.head else False,
+            "keep_bits": copy.cut.keep_bits,
+        }
+        words = [f"copy {_operand(copy.source, 'SOURCE')} {self._store}"]
+        words += [flag for name in copy.cut.datasets or () for flag in _flags({"dataset": name})]
+        return self._command(" ".join(words), flags)
+
+    def _command(self, start: str, flags: Mapping[str, object]) -> str:
+        return " ".join(["cogex", start, *_flags(flags)])
+
+
+def _answer_options(table: Table) -> dict[str, object]:
+    settings = table.settings
+    options: dict[str, object] = {"dataset": table.dataset, "name": table.run}
+    fields = {**AnswerSettings.model_fields, **Sampling.model_fields}
+    unused = {"shots": 0, "samples": 1, "repetition_penalty": 1 if settings.get("greedy") else 1.05}
+    if settings.get("strategy") == "repeated":
+        del unused["samples"]
+    for key, field in fields.items():
+        if key in settings and settings[key] != field.default and settings[key] != unused.get(key):
+            options[key] = settings[key]
+    return options | {"shorten": bool(table.details.get("shortened")) or None}

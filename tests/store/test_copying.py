@@ -1,0 +1,174 @@
+import json
+import pickle
+import shlex
+import shutil
+import zipfile
+
+import numpy as np
+import planted
+import pytest
+import stored
+
+import cogex
+from cogex.schemas.errors import DamagedStoreError, StoreError, StoreMismatchError
+from cogex.store.copying import copy_store
+from cogex.store.files import LocalFiles
+from cogex.store.summary import store_fingerprint, store_info
+from cogex.store.verifying import verify_store
+
+SHARD = "toy/hidden/c/0/1/0/0"
+
+
+@pytest.mark.parametrize("name", ["copy.zarr", "copy.zip"])
+def test_a_whole_copy(original, tmp_path, name):
+    summary = copy_store(original, tmp_path / name)
+    assert [copy.source for copy in summary.root.copies] == ["toy.zarr"]
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert verify_store(tmp_path / name).ok
+    assert store_fingerprint(tmp_path / name) == store_fingerprint(original)
+    stored.assert_same(tmp_path / name, original)
+
+
+def test_a_cut_copy_records_its_cut_and_is_mended_by_the_printed_command(cli, store, monkeypatch):
+    monkeypatch.chdir(store.parent)
+    stored.write(store, "other")
+    cut = ["--dataset", "toy", "--layers", "0,-1", "--no-head", "--keep-bits", 7]
+    assert cli("copy", store, "cut", *cut).exit_code == 0
+    tree, full = cogex.open_store("cut"), cogex.open_store(store)["toy"]["hidden"].values[[0, 2]]
+    assert (list(tree.children), tree["toy"]["layer"].values.tolist()) == (["toy"], [0, 2])
+    rounded = tree["toy"]["hidden"].values
+    np.testing.assert_allclose(rounded, full, rtol=2**-8)
+    assert not (rounded.view(np.uint32) & 0xFFFF).any()
+    assert cogex.probe("cut")["toy"]["selected_layer"].item() == 2
+    record = json.loads(cli("info", "cut", "--json").stdout)["copies"]
+    made = {"datasets": ["toy"], "layers": [0, 2], "head": False, "keep_bits": 7}
+    assert record == [{"source": "toy.zarr", "cut": made}]
+    assert "only layers 0, 2; without the head; states rounded" in cli("info", "cut").stdout
+
+    copy = store.parent / "cut"
+    whole = stored.contents(copy)
+    (copy / SHARD).write_bytes(b"")
+    with pytest.raises(StoreMismatchError, match="cut or rounded copy"):
+        stored.write(copy)
+    before = planted.snapshot(copy)
+    (command,) = verify_store("cut").commands
+    assert cli(*shlex.split(command)[1:]).exit_code == 0
+    assert stored.contents(copy) == whole
+    assert stored.rewritten(before, copy) == {SHARD, "toy/states_digest/c/1/0"}
+
+
+def test_a_copy_of_a_copy_keeps_the_history(original, tmp_path):
+    copy_store(original, tmp_path / "a", keep_bits=5)
+    summary = copy_store(tmp_path / "a", tmp_path / "b", layers=[1], keep_bits=9)
+    assert [copy.source for copy in summary.root.copies] == ["toy.zarr", "a"]
+    assert summary.find("toy", "states").table.settings["keep_bits"] == 5
+
+
+def test_a_copy_cut_off_at_any_write_never_looks_whole_and_resumes(original, tmp_path, monkeypatch):
+    staged, left = LocalFiles._staged, [10**6]
+
+    def failing(self, key, data):
+        left[0] -= 1
+        if left[0] < 0:
+            raise KeyboardInterrupt
+        return staged(self, key, data)
+
+    monkeypatch.setattr(LocalFiles, "_staged", failing)
+    copy_store(original, tmp_path / "whole")
+    for stop in range(1, 10**6 - left[0], 3):
+        left[0], copy = stop, tmp_path / str(stop)
+        with pytest.raises(KeyboardInterrupt):
+            copy_store(original, copy)
+        assert not verify_store(copy).ok
+        assert not store_info(copy).finished
+        left[0] = 10**6
+        copy_store(original, copy)
+        assert stored.contents(copy) == stored.contents(tmp_path / "whole")
+
+
+def test_damage_is_not_copied_but_all_else_is(store, tmp_path):
+    (store / SHARD).unlink()
+    with pytest.raises(
+        DamagedStoreError, match=r"1 of the source's blocks .* block 1 of the states"
+    ):
+        copy_store(store, tmp_path / "copy")
+    assert [(f.where, f.blocks) for f in verify_store(tmp_path / "copy").faults] == [
+        ("toy/states", (1,))
+    ]
+    with pytest.raises(DamagedStoreError):
+        copy_store(store, tmp_path / "copy.zip")
+    assert not (tmp_path / "copy.zip").exists()
+
+
+def test_a_copy_is_read_back(original, tmp_path, monkeypatch):
+    put = LocalFiles.put
+    monkeypatch.setattr(LocalFiles, "put", lambda s, k, data: put(s, k, data[k == SHARD :]))
+    with pytest.raises(StoreError, match="just after it was written"):
+        copy_store(original, tmp_path / "copy")
+
+
+def test_a_backup_mends_its_original(original, store, tmp_path):
+    copy_store(store, tmp_path / "backup.zip")
+    (store / SHARD).unlink()
+    copy_store(tmp_path / "backup.zip", store)
+    assert stored.contents(store) == stored.contents(original)
+
+
+@pytest.mark.parametrize(
+    ("destination", "options", "message"),
+    [
+        ("toy.zarr", ["--layers", 1], "not cut or rounded in this way"),
+        ("toy.zarr/inner", [], "inside the store"),
+        ("new", ["--layers", 7], "but toy has [0, 1, 2]"),
+        ("new", ["--dataset", "typo"], "It has: toy"),
+        ("new", ["--keep-bits", 0], "takes 1 to 22"),
+        ("photos.zip", [], "is no store"),
+        ("notes.zip", [], "is no store"),
+        ("two.zip", [], "holds other other/"),
+        ("foreign", [], "weights"),
+    ],
+)
+def test_refusals_change_nothing(cli, store, tmp_path, destination, options, message):
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as photos:
+        photos.writestr("cat.jpg", "cat")
+    (tmp_path / "notes.zip").write_text("not a zip")
+    if destination == "two.zip":
+        copy_store(stored.write(tmp_path / "two", "other"), tmp_path / destination)
+    planted.writer(tmp_path / "foreign", weights="other")
+    before = planted.snapshot(tmp_path)
+    result = cli("copy", store, tmp_path / destination, *options)
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert planted.snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_zip_made_by_other_tools(store, tmp_path, inside):
+    root, base = (store, ".") if inside else (store.parent, store.name)
+    path = shutil.make_archive(str(tmp_path / "made"), "zip", root, base)
+    stored.assert_same(path, store)
+    assert verify_store(f"zip://::{path}").ok
+
+
+def test_a_cut_off_zip_is_named_and_copying_again_mends_it(original, tmp_path):
+    path = tmp_path / "copy.zip"
+    copy_store(original, path)
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(DamagedStoreError, match="no whole zip file"):
+        cogex.open_store(path)
+    copy_store(original, path)
+    assert verify_store(path).ok
+
+
+def test_a_zip_sent_to_a_worker_stays_whole(original, tmp_path):
+    from distributed import Client
+
+    path = tmp_path / "copy.zip"
+    copy_store(original, path)
+    before, hidden = path.read_bytes(), cogex.open_store(path)["toy"]["hidden"]
+    expected = cogex.open_store(original)["toy"]["hidden"].values
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(hidden)), expected)
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with Client(n_workers=1, processes=False, **options):
+        np.testing.assert_array_equal(hidden.compute(), expected)
+    assert path.read_bytes() == before
