@@ -1,62 +1,107 @@
 """What a model knows: probe accuracy by layer (the paper's Algorithm 1), with controls."""
 
 import logging
+import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
-from dask.base import compute
-from dask.delayed import delayed
-from threadpoolctl import threadpool_limits
 
-from cogex.analyze.layerwise import SHUFFLES, LayerResult, Plan, probe_layer, shuffled_accuracy
-from cogex.analyze.probes import PROBES
-from cogex.analyze.scoring import Array
+from cogex.analyze.directions import (
+    fit_directions,
+    fit_units,
+    load_directions,
+    matched,
+    text_keys,
+    with_states,
+)
+from cogex.analyze.fitting import Recipe, score_layers
+from cogex.analyze.layerwise import best
+from cogex.analyze.pairs import pair_table
+from cogex.analyze.probes import Methods, Strengths, named_methods
+from cogex.analyze.scheduling import MEMORY
+from cogex.analyze.states import Examples, select_layers
 from cogex.analyze.statistics import BOUNDS, accuracy_interval, band
-from cogex.questions.roles import Roles, clusters, resolve_roles
-from cogex.schemas.errors import SettingsError, StoreError
+from cogex.questions.roles import Roles, clusters, labelled_splits, resolve_roles, scored_split
+from cogex.schemas.errors import QuestionsError, SettingsError
 from cogex.schemas.questions import QuestionSet
 from cogex.store.questions import stored_questions
-from cogex.store.reading import Source, as_tree, datasets
+from cogex.store.reading import Source, as_tree
 
 log = logging.getLogger(__name__)
+
+_LOPSIDED = 0.6
 
 
 def probe(
     store: Source,
     *,
     dataset: str | Sequence[str] = (),
-    method: str | Sequence[str] = "pca",
+    method: Methods | None = None,
     layers: Sequence[int] | None = None,
     score_on: str | None = None,
     seed: int = 0,
+    c: Strengths = None,
+    pairs: bool = False,
+    train_on: str | None = None,
+    directions: xr.DataTree | str | os.PathLike[str] | None = None,
+    backend: str = "auto",
+    scheduler: str | None = None,
+    memory: int | str = MEMORY,
 ) -> xr.DataTree:
-    """Probe every stored layer. The result has a child for each dataset; see docs/method.md.
+    """Probe every stored layer. The result has a child for each dataset; see docs/probes.md.
 
         result = probe("smol.zarr", method=["pca", "svm"])["arc-easy"]
         result["accuracy"].sel(probe="svm"), result["by_layer"].plot.line(x="layer")
 
     Args:
         store: a path, a URL or an open store.
-        dataset: which datasets to probe. Default: all that have states.
-        method: one or more of "pca", "pca-raw", "pca-pairs" and "svm". They share one read.
+        dataset: which datasets to score. Default: all that have states.
+        method: one or more of "pca", "pca-raw", "pca-pairs", "svm", "logistic", "mean-diff" and
+            scikit-learn's linear classifiers; a mapping names them. They share each read.
+            Default: "pca", or all that `directions` holds.
         layers: probe only these; negative ones count from the model's last.
         score_on: "validation", to score that split and leave the test split unseen.
         seed: for folds, controls and resampling.
+        c: the inverse regularisation of "svm" and "logistic": a number, several to select from,
+            or "search". Default: 0.001 for "svm", and "search" for "logistic".
+        pairs: also judge each (question, choice) alone, beside the model's verdicts (Table 2).
+        train_on: fit on this dataset, or take its `directions`, to score every other.
+        directions: fit nothing, and score with these, from `fit_directions` or a saved file.
+        backend: "cpu", "cuml", or "auto" for cuML where it runs.
+        scheduler: the address of a Dask scheduler. Default: threads in this process.
+        memory: what the layers being worked on in one process may hold together.
     """
-    tree, results = as_tree(store), {}
-    for name, node in datasets(tree, dataset).items():
-        if "hidden" in node:
-            data = stored_questions(node)
-            roles = resolve_roles(data, score_on)
-            results[name] = probe_dataset(node, data, roles, method, layers, seed)
-        elif dataset:
-            raise StoreError(f"{name} has no hidden states. Run `cogex extract` on it.")
-        else:
-            log.info(f"{name} has no hidden states, so it is not probed.")
-    if not results:
-        raise StoreError("No dataset in this store has hidden states. Run `cogex extract` on it.")
+    tree = as_tree(store)
+    nodes = {name: (n, stored_questions(n)) for name, n in with_states(tree, dataset).items()}
+    if directions is not None and c is not None:
+        raise SettingsError("--c has no effect with --directions, which are already fitted.")
+    if directions is None and train_on is not None:
+        statements = any(len(data.questions[0].choices) == 1 for _, data in nodes.values())
+        directions = fit_directions(
+            tree,
+            dataset=train_on,
+            method=method,
+            layers=layers,
+            score_on=score_on,
+            seed=seed,
+            c=c,
+            pairs=pairs or statements,
+            backend=backend,
+            scheduler=scheduler,
+            memory=memory,
+        )
+    results = {}
+    if directions is None:
+        recipe = Recipe.of("pca" if method is None else method, c, seed, backend, scheduler, memory)
+        for name, (node, data) in nodes.items():
+            results[name] = _own(node, data, resolve_roles(data, score_on), layers, recipe, pairs)
+    else:
+        given = directions if isinstance(directions, xr.DataTree) else load_directions(directions)
+        recipe = Recipe.of("pca", None, seed, "cpu", scheduler, memory)  # It fits nothing.
+        for name, (node, data) in nodes.items():
+            fitted = _choose(given, name, train_on, method)
+            results[name] = _transfer(node, data, fitted, layers, score_on, recipe, pairs)
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
 
 
@@ -64,100 +109,151 @@ def probe_dataset(
     node: xr.DataTree,
     data: QuestionSet,
     roles: Roles,
-    method: str | Sequence[str],
+    method: Methods,
     layers: Sequence[int] | None,
     seed: int,
+    *,
+    c: Strengths = None,
+    pairs: bool = False,
+    backend: str = "auto",
+    scheduler: str | None = None,
+    memory: int | str = MEMORY,
 ) -> xr.Dataset:
-    methods = list(dict.fromkeys([method] if isinstance(method, str) else method))
-    if not methods or not PROBES.keys() >= set(methods):
-        raise SettingsError(f"--method takes {', '.join(PROBES)}, not {method!r}.")
-    if seed < 0:
-        raise SettingsError("--seed cannot be negative.")
-    hidden, plan = _select_layers(node, layers), Plan.of(data, roles, seed)
-    numbers = hidden["layer"].values
-    task = delayed(plan, traverse=False)
-    results: list[LayerResult] = _run(
-        [delayed(probe_layer)(hidden.data[i], n, task, methods) for i, n in enumerate(numbers)]
+    """One child of `probe`'s result, for a caller that has read the questions and given roles."""
+    recipe = Recipe.of(method, c, seed, backend, scheduler, memory)
+    return _own(node, data, roles, layers, recipe, pairs)
+
+
+def _own(
+    node: xr.DataTree,
+    data: QuestionSet,
+    roles: Roles,
+    layers: Sequence[int] | None,
+    recipe: Recipe,
+    pairs: bool,
+) -> xr.Dataset:
+    Examples.of(data, roles.fit + roles.score)  # Refuses a mix of statements and questions.
+    fitted = fit_units(node, data, roles, layers, recipe, pairs=pairs)
+    result = _result(node, data, roles.score, select_layers(node, layers), fitted, recipe, pairs)
+    return result.assign_attrs(roles=roles.description)
+
+
+def _choose(
+    directions: xr.DataTree, name: str, train_on: str | None, method: Methods | None
+) -> xr.Dataset:
+    held = list(directions.children)
+    source = train_on or (held[0] if len(held) == 1 else name)
+    if source not in held or "seen" not in directions[source]:
+        raise SettingsError(
+            f"There are no directions from {source}. Give those of `fit_directions` or "
+            f"--save-directions, and choose among theirs ({', '.join(held)}) with --train-on."
+        )
+    fitted = directions.children[source].to_dataset()
+    stored = fitted["probe"].values.tolist()
+    wanted = stored if method is None else list(named_methods(method))
+    if not set(wanted) <= set(stored):
+        raise SettingsError(f"--method names {wanted}, but these directions are {stored}.")
+    return fitted.sel(probe=wanted)
+
+
+def _transfer(
+    node: xr.DataTree,
+    data: QuestionSet,
+    fitted: xr.Dataset,
+    layers: Sequence[int] | None,
+    score_on: str | None,
+    recipe: Recipe,
+    pairs: bool,
+) -> xr.Dataset:
+    """Score a dataset with directions from anywhere, but never on a text that shaped them."""
+    split, source = scored_split(data, score_on), fitted.attrs["trained_on"]
+    labelled = labelled_splits(data)[split]
+    seen = np.isin(text_keys(data), fitted["seen"].values).any(1)
+    rows = [i for i in labelled if not seen[i]]
+    if not rows:
+        raise QuestionsError(
+            f"Every {split} question of {data.name} was used to fit or select the directions "
+            f"from {source}. Score another split, or other questions."
+        )
+    hidden, fitted = matched(node, fitted, layers)
+    story = fitted.attrs["roles"]
+    if (source, fitted.attrs["model"]) != (data.name, node.root.attrs["model"]["name"]):
+        story = f"taken from {source} in {fitted.attrs['model']}: {story}"
+    story += f"; scored on {len(rows)} {split} questions of {data.name}"
+    if repeats := len(labelled) - len(rows):
+        story += f"; {repeats} left out because fitting or selection saw their text or passage"
+    return _result(node, data, rows, hidden, fitted, recipe, pairs).assign_attrs(roles=story)
+
+
+def _unit(fitted: xr.Dataset, *wanted: str) -> xr.Dataset:
+    for unit in wanted:
+        if unit in fitted["unit"].values:
+            return fitted.sel(unit=unit, drop=True)
+    raise SettingsError(
+        "Judging a statement or a pair alone needs directions that were fitted with --pairs. "
+        "Save them again with it."
     )
-    labels, cluster = plan.labels[plan.score], np.array(clusters(data.questions))[roles.score]
-    random = np.array([result.random_accuracy for result in results])
-    random_choice = _best(np.array([result.random_selection for result in results]))
-    chance = labels.chance.mean()
 
-    by_method = []
-    for m, name in enumerate(methods):
-        selection = np.array([result.selection[m] for result in results])
-        credit = np.array([labels.credit(result.scores[m]) for result in results])
-        by_layer = credit.mean(1)
-        chosen, best = _best(selection), _best(by_layer)
-        if PROBES[name].supervised:
-            layer = delayed(Plan.layer)(task, hidden.data[chosen])
-            draws = _run(
-                [delayed(shuffled_accuracy)(layer, task, name, i) for i in range(SHUFFLES)]
-            )
-        else:
-            draws = random[random_choice, np.arange(random.shape[1])]
-        control = band(np.asarray(draws))
-        variables = {
-            "selected_layer": numbers[chosen],
-            "accuracy": by_layer[chosen],
-            "interval": ("bound", list(accuracy_interval(credit[chosen], cluster, seed))),
-            "control": ("bound", control),
-            "control_kind": "shuffled labels" if PROBES[name].supervised else "random directions",
-            "clears_control": by_layer[chosen] > max(control[1], chance) + 1e-12,
-            "best_test_layer": numbers[best],
-            "best_test_accuracy": by_layer[best],
-            "by_layer": ("layer", by_layer),
-            "selection_by_layer": ("layer", selection),
-            "credit": ("question", credit[chosen]),
-            "pick": ("question", labels.pick(results[chosen].scores[m])),
-        }
-        by_method.append(xr.Dataset(variables))
 
+def _result(
+    node: xr.DataTree,
+    data: QuestionSet,
+    rows: list[int],
+    hidden: xr.DataArray,
+    fitted: xr.Dataset,
+    recipe: Recipe,
+    pairs: bool,
+) -> xr.Dataset:
+    examples, cluster = Examples.of(data, rows), np.array(clusters(data.questions))[rows]
+    labels, numbers = examples.labels, hidden["layer"].values
+    for_pairs = _unit(fitted, "pairs") if pairs else None
+    own = _unit(
+        fitted, *(("statements", "pairs") if labels.statements else ("choices", "statements"))
+    )
+    scored = score_layers(hidden, examples, own, recipe)
+    credit = np.array([labels.credit(scores) for scores in scored.scores])
+    at_chosen = np.arange(len(credit)), scored.chosen
+    accuracy, chance = scored.by_layer[at_chosen], labels.chance.mean()
+    majority = max(labels.correct.mean(), 1 - labels.correct.mean())
+    if labels.statements and majority > _LOPSIDED and not pairs:
+        log.warning(
+            f"{majority:.0%} of the scored statements of {data.name} are of one class, which "
+            "flatters plain accuracy. `cogex probe --pairs` gives balanced accuracy."
+        )
     lengths = np.zeros(labels.present.shape)
-    lengths[labels.present] = [len(c) for i in roles.score for c in data.questions[i].choices]
-    return (
-        xr.concat(by_method, "probe", data_vars="all")
-        .assign(
-            chance=chance,
-            longest_choice=np.nan if labels.statements else labels.credit(lengths).mean(),
-            random_by_layer=(("layer", "bound"), band(random)),
-            random_best_test=("bound", band(random.max(0))),
-        )
-        .assign_coords(
-            probe=methods,
-            layer=numbers,
-            bound=BOUNDS,
-            question=np.array([data.questions[i].id for i in roles.score], object),
-        )
-        .assign_attrs(
-            roles=roles.description,
-            fitted=len(roles.fit),
-            selected=len(roles.select),
-            scored=len(roles.score),
-            seed=seed,
-        )
+    lengths[labels.present] = [len(c) for i in rows for c in data.questions[i].choices]
+    intervals = [accuracy_interval(row, cluster, recipe.seed) for row in credit]
+    kinds = np.where(own["supervised"], "shuffled labels", "random directions")
+    result = xr.Dataset(
+        {
+            "selected_layer": ("probe", numbers[scored.chosen]),
+            "selected_c": ("probe", own["c"].values[at_chosen]),
+            "accuracy": ("probe", accuracy),
+            "interval": (("probe", "bound"), np.array(intervals)),
+            "control": (("probe", "bound"), scored.control),
+            "control_kind": ("probe", kinds.astype(object)),
+            "clears_control": ("probe", accuracy > scored.control[:, 1].clip(chance) + 1e-12),
+            "best_test_layer": ("probe", numbers[best(scored.by_layer.T)]),
+            "best_test_accuracy": ("probe", scored.by_layer.max(1)),
+            "by_layer": (("probe", "layer"), scored.by_layer),
+            "selection_by_layer": own["selection_by_layer"],
+            "credit": (("probe", "question"), credit),
+            "pick": (("probe", "question"), np.array([labels.pick(s) for s in scored.scores])),
+            "chance": chance,
+            "longest_choice": np.nan if labels.statements else labels.credit(lengths).mean(),
+            "random_by_layer": (("layer", "bound"), band(scored.random)),
+            "random_best_test": ("bound", band(scored.random.max(0))),
+        },
+        {"bound": BOUNDS, "question": np.array([data.questions[i].id for i in rows], object)},
+        {
+            **{key: fitted.attrs[key] for key in ("trained_on", "fitted", "selected")},
+            "scored": len(rows),
+            "seed": recipe.seed,
+            **{key: fitted.attrs[key] for key in ("backend", "streamed")},
+        },
     )
-
-
-def _best(accuracies: Array) -> Any:
-    """The index of the best along the first axis. Of equals, whatever their rounding, the first."""
-    return accuracies.round(12).argmax(0)
-
-
-def _run(tasks: list[Any]) -> list[Any]:
-    # Dask gives each task a core, so BLAS's own threads would only fight over them.
-    with threadpool_limits(1 if len(tasks) > 1 else None):
-        return list(compute(*tasks))
-
-
-def _select_layers(node: xr.DataTree, layers: Sequence[int] | None) -> xr.DataArray:
-    hidden = node.to_dataset()["hidden"]
-    if layers is None:
-        return hidden
-    stored = hidden["layer"].values.tolist()
-    count = node.root.attrs["model"]["blocks"] + 1
-    wanted = sorted({layer + count if layer < 0 else layer for layer in layers})
-    if not wanted or not set(wanted) <= set(stored):
-        raise SettingsError(f"--layers names {wanted}, but {node.name} has layers {stored}.")
-    return hidden.sel(layer=wanted)
+    if for_pairs is None:
+        return result
+    examples = Examples.of(data, rows, pairs=True)
+    scored = score_layers(hidden, examples, for_pairs, recipe)
+    return result.assign(pair_table(node, examples, for_pairs, scored, cluster, recipe.seed))

@@ -1,12 +1,16 @@
 """Fit and score probes, and their controls, on one layer. These are the Dask tasks."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from cogex.analyze.probes import PROBES, Layer
-from cogex.analyze.scoring import Array, Labels
+from cogex.analyze.probes import Probe
+from cogex.analyze.scoring import Array
+from cogex.analyze.states import Direction, Examples, Layer
 from cogex.questions.roles import FOLDS, Roles, clusters
 from cogex.schemas.errors import QuestionsError
 from cogex.schemas.questions import QuestionSet
@@ -14,89 +18,139 @@ from cogex.schemas.questions import QuestionSet
 RANDOM_DIRECTIONS = 200
 SHUFFLES = 20
 
+Rows = slice | Array
+
+
+def best(accuracies: Array) -> Any:
+    """The index of the best along the first axis. Of equals, whatever their rounding, the first."""
+    return accuracies.round(12).argmax(0)
+
 
 @dataclass(frozen=True)
 class Plan:
-    """The questions in use, in the order fit, select, score, and what each is for."""
+    """The examples to fit on, and then those to select on. It holds none that is scored."""
 
-    rows: Array
-    labels: Labels
+    examples: Examples
     fit: slice
-    select: slice
-    score: slice
-    #: Each fit question's fold, where the layer is selected by cross-validation.
+    #: Each fit example's fold, where selection is by cross-validation.
     folds: Array | None
     seed: int
 
     @classmethod
-    def of(cls, data: QuestionSet, roles: Roles, seed: int) -> "Plan":
-        rows = np.array(roles.fit + roles.select + roles.score)
-        labels = Labels.of([data.questions[i] for i in rows])
-        a, b = len(roles.fit), len(roles.fit) + len(roles.select)
-        if len(np.unique(labels.correct[:a][labels.present[:a]])) < 2:
+    def of(cls, data: QuestionSet, roles: Roles, seed: int, *, pairs: bool = False) -> "Plan":
+        examples = Examples.of(data, roles.fit + roles.select, pairs=pairs)
+        fit = slice(int((examples.owner < len(roles.fit)).sum()))
+        labels = examples.labels[fit]
+        if len(np.unique(labels.correct[labels.present])) < 2:
             raise QuestionsError(f"{data.name} needs both right and wrong examples to fit on.")
         folds = None
         if not roles.select:
             cluster = np.array(clusters(data.questions))[roles.fit]
             distinct, cluster = np.unique(cluster, return_inverse=True)
-            folds = np.random.default_rng(seed).permutation(len(distinct))[cluster] % FOLDS
-        return cls(rows, labels, slice(a), slice(a, b), slice(b, None), folds, seed)
+            order = np.random.default_rng(seed).permutation(len(distinct))
+            folds = order[cluster][examples.owner] % FOLDS
+        return cls(examples, fit, folds, seed)
 
-    def layer(self, states: Array) -> Layer:
-        return Layer.of(states[self.rows, : self.labels.present.shape[1]], self.labels, self.fit)
+    @functools.cached_property
+    def keys(self) -> Array:
+        return np.random.default_rng(self.seed).random(self.examples.labels.present.shape)
 
-    def trials(self) -> Iterator[tuple[Array, Array]]:
-        """The questions to fit on and to hold out, for each fold."""
-        if self.folds is not None:
-            for fold in np.unique(self.folds):
-                yield np.flatnonzero(self.folds != fold), np.flatnonzero(self.folds == fold)
+    @functools.cached_property
+    def trials(self) -> list[tuple[Rows, Rows]]:
+        """What to fit on and what to hold out: first for the final fit, then for each fold."""
+        trials: list[tuple[Rows, Rows]] = [(self.fit, slice(self.fit.stop, None))]
+        for fold in [] if self.folds is None else np.unique(self.folds):
+            trials.append((np.flatnonzero(self.folds != fold), np.flatnonzero(self.folds == fold)))
+        return trials
+
+    def centre(self, pieces: Iterable[tuple[Array, Array]], width: int) -> Array:
+        """The mean of the fit statements; choices need none. In float64 a constant stays exact."""
+        total = np.zeros(width)
+        if self.examples.labels.statements:
+            for places, states in pieces:
+                total += states[:, 0].sum(0, np.float64, where=places[:, None] < self.fit.stop)
+        return (total / self.fit.stop).astype(np.float32)
+
+    def load(self, stored: xr.Variable) -> tuple[Layer, Array]:
+        """The whole layer, and its `centre`."""
+        states = self.examples.load(stored)
+        centre = self.centre([(np.arange(len(states)), states)], states.shape[-1])
+        return Layer.of(states, self.examples.labels, centre, self.keys), centre
+
+    def selection(self, credits: Iterable[Array]) -> Array:
+        """The held-out accuracy, from each trial's credit, (example, ...), on all examples."""
+        held, every = [held for _, held in self.trials], self.examples
+        credit = np.concatenate([c[rows] for c, rows in zip(credits, held, strict=True)])
+        judged = np.concatenate([np.arange(len(every.owner))[rows] for rows in held])
+        weights = every.labels[judged].balance if every.pairs else None
+        return np.asarray(np.average(credit, axis=0, weights=weights))
 
 
 @dataclass(frozen=True)
-class LayerResult:
-    #: (method,): the accuracy that layers are selected by.
-    selection: Array
-    #: (method, scored question, choice).
-    scores: Array
-    #: (direction,): the same selection accuracy, and the scored one, of random directions.
+class Fit:
+    direction: Direction
+    #: The accuracy that C and the layer are selected by.
+    selection: float
+    c: float = np.nan
+
+
+@dataclass(frozen=True)
+class LayerFit:
+    fits: list[Fit]
+    centre: Array
+    #: (direction,): the sign and the selection accuracy of each random direction.
+    random_sign: Array
     random_selection: Array
-    random_accuracy: Array
 
 
-def probe_layer(states: Array, number: int, plan: Plan, methods: Sequence[str]) -> LayerResult:
-    layer = plan.layer(states)
-    selection, scores = [], []
-    for method in methods:
-        fit = PROBES[method].fit
-        scored = layer.scores(fit(layer[plan.fit], plan.seed))
-        held_out = [layer.labels.credit(scored)[plan.select]]
-        for train, held in plan.trials():
-            direction = fit(layer[train], plan.seed)
-            held_out.append(layer.labels[held].credit(layer[held].scores(direction)))
-        selection.append(np.concatenate(held_out).mean())
-        scores.append(scored[plan.score])
-    return LayerResult(np.array(selection), np.array(scores), *_random(layer, number, plan))
-
-
-def _random(layer: Layer, number: int, plan: Plan) -> tuple[Array, Array]:
-    """Random directions, each given its sign by the labels just as a principal axis is."""
-    rng = np.random.default_rng([plan.seed, number])
-    scores = layer.project(
-        rng.standard_normal((layer.centred.shape[-1], RANDOM_DIRECTIONS), np.float32)
-    )
+def fit_layer(stored: xr.Variable, number: int, plan: Plan, probes: Sequence[Probe]) -> LayerFit:
+    layer, centre = plan.load(stored)
+    fits = []
+    for probe in probes:
+        tried = [_try(layer, plan, probe, c) for c in probe.strengths]
+        fits.append(tried[best(np.array([fit.selection for fit in tried]))])
+    scores = layer.project(random_directions(plan.seed, number, len(centre)))
     up, down = layer.labels.credit(scores), layer.labels.credit(-scores)
-
-    def credit(train: slice | Array, held: slice | Array) -> Array:
-        return np.where(up[train].sum(0) >= down[train].sum(0), up[held], down[held])
-
-    held_out = [credit(plan.fit, plan.select), *(credit(*trial) for trial in plan.trials())]
-    return np.concatenate(held_out).mean(0), credit(plan.fit, plan.score).mean(0)
+    return LayerFit(fits, centre, *fit_random(plan, up, down))
 
 
-def shuffled_accuracy(layer: Layer, plan: Plan, method: str, draw: int) -> float:
-    """The scored accuracy of a probe that was fitted to shuffled labels."""
-    shuffled = layer[plan.fit].shuffled(np.random.default_rng([plan.seed, draw]))
-    scored = layer[plan.score]
-    return float(
-        scored.labels.credit(scored.scores(PROBES[method].fit(shuffled, plan.seed))).mean()
-    )
+def _try(layer: Layer, plan: Plan, probe: Probe, c: float) -> Fit:
+    found = [probe.fit(layer[train], c) for train, _ in plan.trials]
+    credits = (layer.labels.credit(layer.scores(d.weight, d.offset)) for d in found)
+    return Fit(found[0], float(plan.selection(credits)), c)
+
+
+def random_directions(seed: int, number: int, width: int) -> Array:
+    """(feature, direction)."""
+    rng = np.random.default_rng([seed, number])
+    return rng.standard_normal((width, RANDOM_DIRECTIONS), np.float32)
+
+
+def fit_random(plan: Plan, up: Array, down: Array) -> tuple[Array, Array]:
+    """Signs and selection accuracies as a principal axis gets them, from each end's credit."""
+    labels = plan.examples.labels
+    keep = [labels[rows].balance @ (up[rows] - down[rows]) > -1e-9 for rows, _ in plan.trials]
+    selection = plan.selection(np.where(kept, up, down) for kept in keep)
+    return np.where(keep[0], 1, -1).astype(np.int8), selection
+
+
+def fit_shuffled(
+    stored: xr.Variable, plan: Plan, probe: Probe, c: float, draws: Iterable[int]
+) -> list[Direction]:
+    """The probe, fitted to labels that are shuffled anew for each draw."""
+    layer = plan.load(stored)[0][plan.fit]
+    return [probe.fit(layer.shuffled(np.random.default_rng([plan.seed, i])), c) for i in draws]
+
+
+def score_layer(
+    stored: xr.Variable, examples: Examples, centre: Array, weight: Array, offset: Array, keep: int
+) -> tuple[Array, Array]:
+    """The accuracy of each direction in `weight`, (feature, k), and the first `keep`'s scores."""
+    scores = np.empty((*examples.labels.present.shape, keep))
+    credit = np.zeros(len(offset))
+    for places, states in examples.pieces(stored):
+        layer = Layer.of(states, examples.labels[places], centre)
+        found = layer.scores(weight, offset)
+        scores[places] = found[..., :keep]
+        credit += examples.weights[places] @ layer.labels.credit(found)
+    return credit / examples.weights.sum(), scores

@@ -45,6 +45,19 @@ class Labels:
         """Each question's credit for a uniform guess."""
         return self.credit(np.zeros(self.present.shape))
 
+    @property
+    def balance(self) -> Array:
+        """Weights that make true and false statements count alike. Other questions weigh 1."""
+        if not self.statements:
+            return np.ones(len(self.present))
+        truth = self.correct[:, 0].astype(int)
+        weights: Array = len(truth) / (2 * np.bincount(truth)[truth])
+        return weights
+
+    def ordered_by(self, keys: Array) -> Array:
+        """Each question's choices in the order of their `keys`, with absent ones last."""
+        return np.where(self.present, keys, np.inf).argsort(1, kind="stable")
+
     def credit(self, scores: Array) -> Array:
         """Scores, (question, choice, ...), to the chance of a right pick, (question, ...).
 

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
-from cogex.commands.options import probe_options
+from cogex.commands import options
 from cogex.commands.output import print_json, print_tables
 
 if TYPE_CHECKING:
@@ -13,14 +14,41 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@probe_options("pca")
-def probe(store: str, plot: str | None, as_json: bool, **settings: Any) -> None:
+@options.probe_options("pca")
+@options.c_option
+@click.option("--pairs", is_flag=True, help="Also judge each choice alone: the paper's Table 2.")
+@click.option("--train-on", metavar="DATASET", help="Fit on this dataset, to score the others.")
+@click.option("--directions", metavar="FILE", help="Fit nothing: score with saved directions.")
+@options.file_option("--save-directions", ".safetensors", purpose="Save what is fitted")
+@options.backend_option
+@options.scheduler_option
+@options.memory_option
+def probe(
+    store: str,
+    plot: str | None,
+    as_json: bool,
+    train_on: str | None,
+    directions: str | None,
+    save_directions: str | None,
+    **settings: Any,
+) -> None:
     """Measure what the model knows: probe each layer of STORE."""
+    from cogex.analyze import directions as fitting
     from cogex.analyze import knowledge
     from cogex.report.records import probe_records
     from cogex.report.tables import probe_tables
 
-    results = knowledge.probe(store, **settings)
+    if click.get_current_context().get_parameter_source("method") is ParameterSource.DEFAULT:
+        settings["method"] = None
+    if save_directions:
+        if directions:
+            raise click.UsageError("With --directions nothing is fitted, so none can be saved.")
+        sources = {"dataset": train_on or settings["dataset"]}
+        fitting.save_directions(
+            fitting.fit_directions(store, **settings | sources), save_directions
+        )
+        directions, settings["c"] = save_directions, None
+    results = knowledge.probe(store, train_on=train_on, directions=directions, **settings)
     if as_json:
         print_json(probe_records(results))
     else:
@@ -29,7 +57,7 @@ def probe(store: str, plot: str | None, as_json: bool, **settings: Any) -> None:
 
 
 @click.command()
-@probe_options("pca", "svm")
+@options.probe_options("pca", "svm")
 @click.option("--run", multiple=True, help="Only this run of answers. Repeatable.")
 @click.option(
     "--questions",

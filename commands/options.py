@@ -7,7 +7,8 @@ from typing import Any, get_args
 
 import click
 
-from cogex.schemas.options import Dtype, Method
+from cogex.schemas.errors import SettingsError
+from cogex.schemas.options import BackendName, Dtype, Method
 
 Command = Callable[..., None]
 
@@ -33,6 +34,52 @@ def _methods(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> l
     return [name.strip() for text in texts for name in text.split(",")]
 
 
+def _strengths(_: click.Context, __: click.Parameter, text: str | None) -> object:
+    if text is None or text == "search":
+        return text
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("Write a number, several as in 0.001,0.1, or search.") from None
+
+
+def file_option(name: str, *suffixes: str, purpose: str) -> Callable[[Command], Command]:
+    """A file to write, whose suffix is checked before any work is done."""
+    kinds = " or ".join(filter(None, [", ".join(suffixes[:-1]), suffixes[-1]]))
+
+    def check(_: click.Context, __: click.Parameter, path: str | None) -> str | None:
+        if path is not None and not path.lower().endswith(suffixes):
+            raise SettingsError(f"Cannot tell what to write to {path}. Use {kinds}.")
+        return path
+
+    return click.option(name, metavar="FILE", callback=check, help=f"{purpose}: {kinds}.")
+
+
+dataset_option = click.option("--dataset", multiple=True, help="Only this dataset. Repeatable.")
+score_on_option = click.option(
+    "--score-on",
+    type=click.Choice(["test", "validation"]),
+    help="The split to score. Default: test, if it has labels.",
+)
+c_option = click.option(
+    "--c",
+    metavar="C|LIST|search",
+    callback=_strengths,
+    help="Inverse regularisation, or values to select from. Default: svm 0.001, logistic search.",
+)
+backend_option = click.option(
+    "--backend",
+    type=click.Choice(get_args(BackendName)),
+    default="auto",
+    help="What fits the models. Default: cuml where it runs, or else cpu.",
+)
+memory_option = click.option(
+    "--memory",
+    metavar="SIZE",
+    default="1GiB",
+    show_default=True,
+    help="What the layers in work may hold, in each process. PCA streams a larger layer.",
+)
 layers_option = click.option(
     "--layers", metavar="LIST", callback=_layers, help="Only these layers, as in 0,8,12-16,-1."
 )
@@ -52,7 +99,7 @@ def probe_options(*methods: Method) -> Callable[[Command], Command]:
     """What `probe` and `gap` share. `methods` are the default."""
     return stack(
         click.argument("store"),
-        click.option("--dataset", multiple=True, help="Only this dataset. Repeatable."),
+        dataset_option,
         click.option(
             "--method",
             metavar=f"[{'|'.join(get_args(Method))}]",
@@ -63,13 +110,9 @@ def probe_options(*methods: Method) -> Callable[[Command], Command]:
             help="The probe. Repeatable.",
         ),
         layers_option,
-        click.option(
-            "--score-on",
-            type=click.Choice(["test", "validation"]),
-            help="The split to score. Default: test, if it has labels.",
-        ),
+        score_on_option,
         click.option("--seed", default=0, help="Seeds folds, controls and resampling."),
-        click.option("--plot", metavar="FILE", help="Save the layer curve as PNG, PDF or SVG."),
+        file_option("--plot", ".png", ".pdf", ".svg", purpose="Save the layer curve"),
         json_option,
     )
 

@@ -21,6 +21,18 @@ _PROBE_KEYS = (
     "longest_choice",
     "random_best_test",
 )
+_PAIR_KEYS = (
+    "layer",
+    "count",
+    "balanced_accuracy",
+    "interval",
+    "auroc",
+    "accuracy",
+    "control",
+    "called_correct",
+    "unreadable",
+    "at_chance",
+)
 _STRATEGY_KEYS = (
     "asked",
     "guess",
@@ -46,18 +58,33 @@ _GAP_KEYS = (
 )
 
 
-def _plain(array: xr.DataArray) -> Any:
+def plain(array: xr.DataArray) -> Any:
     """Lists and numbers, with None for NaN, which JSON lacks."""
     return np.where(array.isnull().values, None, array.values.astype(object)).tolist()  # type: ignore[call-overload]
 
 
-def _take(result: xr.Dataset, keys: tuple[str, ...]) -> Plain:
-    return {key: _plain(result[key]) for key in keys}
+def take(result: xr.Dataset, keys: tuple[str, ...]) -> Plain:
+    return {key: plain(result[key]) for key in keys}
 
 
-def _along(result: xr.Dataset, dim: str) -> dict[str, xr.Dataset]:
+def along(result: xr.Dataset, dim: str) -> dict[str, xr.Dataset]:
     names = result[dim].values.tolist() if dim in result.dims else []
     return {name: result.sel({dim: name}) for name in names}
+
+
+def _pairs(row: xr.Dataset, method: str) -> Plain:
+    """A probe's line of Table 2, and the model's own verdicts to set beside it."""
+    judges = {
+        judge: {"judge": judge, **{key: plain(cell[f"pair_{key}"]) for key in _PAIR_KEYS}}
+        | ({"layer": None} if cell["judge_kind"] == "spoken" else {})
+        for judge, cell in along(row, "judge").items()
+    }
+    if not judges:
+        return {}
+    return {
+        "pairs": {**judges[method], "by_layer": plain(row["pair_by_layer"])},
+        "verdicts": [judges[j] for j in row["judge"].values[row["judge_kind"] != "probe"]],
+    }
 
 
 def _probes(name: str, result: xr.Dataset) -> list[Plain]:
@@ -65,12 +92,14 @@ def _probes(name: str, result: xr.Dataset) -> list[Plain]:
         {
             "dataset": name,
             "method": method,
-            "layer": _plain(row["selected_layer"]),
-            **_take(row, _PROBE_KEYS),
-            "layers": _plain(row["layer"]),
+            "layer": plain(row["selected_layer"]),
+            **take(row, _PROBE_KEYS),
+            "layers": plain(row["layer"]),
+            "c": plain(row["selected_c"]),
             **result.attrs,
+            **_pairs(row, method),
         }
-        for method, row in _along(result, "probe").items()
+        for method, row in along(result, "probe").items()
     ]
 
 
@@ -87,17 +116,17 @@ def gap_records(results: xr.DataTree) -> list[Plain]:
         strategies = [
             {
                 "strategy": strategy,
-                "accuracy": _plain(row["says"]),
-                "interval": _plain(row["says_interval"]),
-                **_take(row, _STRATEGY_KEYS),
-                **{key: [v for v in _plain(row[key]) if v is not None] for key in _CURVES},
+                "accuracy": plain(row["says"]),
+                "interval": plain(row["says_interval"]),
+                **take(row, _STRATEGY_KEYS),
+                **{key: [v for v in plain(row[key]) if v is not None] for key in _CURVES},
             }
-            for strategy, row in _along(result, "strategy").items()
+            for strategy, row in along(result, "strategy").items()
         ]
         gaps = [
-            {"method": method, "strategy": strategy, **_take(cell, _GAP_KEYS)}
-            for method, row in _along(result, "probe").items()
-            for strategy, cell in _along(row, "strategy").items()
+            {"method": method, "strategy": strategy, **take(cell, _GAP_KEYS)}
+            for method, row in along(result, "probe").items()
+            for strategy, cell in along(row, "strategy").items()
         ]
         probes = _probes(name, result)
         records.append({"dataset": name, "probes": probes, "strategies": strategies, "gaps": gaps})
@@ -109,7 +138,7 @@ def question_records(results: xr.DataTree) -> list[Plain]:
     records = []
     for name, node in results.children.items():
         result = node.to_dataset()
-        column = {str(key): _plain(array) for key, array in result.variables.items()}  # type: ignore[arg-type]
+        column = {str(key): plain(array) for key, array in result.variables.items()}  # type: ignore[arg-type]
         for i, count in enumerate(column["choice_count"]):
             choices, flags = column["choice_text"][i][:count], column["correct"][i][:count]
             if count == 1:

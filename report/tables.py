@@ -48,6 +48,34 @@ def _knows(probes: list[Plain]) -> Iterator[RenderableType]:
     yield Text(f"Probes were {first['roles']}. Chance is {share(first['chance'])}{baselines}.")
 
 
+def _pairs(name: str, probes: list[Plain]) -> Iterator[RenderableType]:
+    judges = [*(p["pairs"] for p in probes), *probes[0]["verdicts"]]
+    header = ["judge", "layer", "pairs", "balanced\naccuracy", "95% interval", "control band"]
+    yield table(
+        f"{name}: each choice judged alone, as correct or wrong",
+        [*header, "AUROC", "calls\ncorrect"],
+        (
+            [
+                j["judge"],
+                "-" if j["layer"] is None else j["layer"],
+                j["count"],
+                share(j["balanced_accuracy"]),
+                *("-" if None in j[key] else span(j[key]) for key in ("interval", "control")),
+                share(j["auroc"]),
+                share(j["called_correct"]),
+            ]
+            for j in judges
+        ),
+    )
+    notes = [
+        f"{j['unreadable']:.0%} of the replies in {j['judge'].removeprefix('spoken: ')} hold no "
+        f"verdict and count as mistakes; scored at chance, they give {share(j['at_chance'])}."
+        for j in judges
+        if j["unreadable"]
+    ]
+    yield Text("\n".join(["Chance is 0.500 for balanced accuracy and for AUROC.", *notes]))
+
+
 def probe_tables(results: xr.DataTree) -> Iterator[RenderableType]:
     records = probe_records(results)
     for name in results.children:
@@ -58,7 +86,11 @@ def probe_tables(results: xr.DataTree) -> Iterator[RenderableType]:
             zip(probes[0]["layers"], *(map(share, p["by_layer"]) for p in probes), strict=True),
         )
         yield from _knows(probes)
+        strengths = ", ".join(f"{p['c']:g} for {p['method']}" for p in probes if p["c"])
+        yield Text(f"Back end: {probes[0]['backend']}." + (strengths and f" C is {strengths}."))
         yield Text("\n" + "\n".join(map(probe_finding, probes)))
+        if "pairs" in probes[0]:
+            yield from _pairs(name, probes)
 
 
 def _says(name: str, strategies: list[Plain]) -> Iterator[RenderableType]:

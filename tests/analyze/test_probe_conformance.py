@@ -1,22 +1,38 @@
 """What every probe must do, on every back end."""
 
 import dataclasses
+from typing import get_args
 
 import numpy as np
 import planted
 import pytest
+from sklearn.linear_model import RidgeClassifier
 
 from cogex import probe
-from cogex.analyze.probes import PROBES
+from cogex.analyze.backends import choose_backend
+from cogex.schemas.options import Method
 
 DATA = planted.questions(train=60, validation=30, test=40, counts=(4, 3, 5))
+NO_GPU = pytest.mark.skipif(choose_backend("auto").name != "cuml", reason="needs cuML and a GPU")
+CASES = [
+    *(pytest.param({"method": m, "backend": "cpu"}, id=m) for m in get_args(Method)),
+    pytest.param({"method": RidgeClassifier(100), "backend": "cpu"}, id="ridge"),
+    pytest.param({"method": "pca", "backend": "cpu", "memory": 1}, id="pca-streamed"),
+    *(
+        pytest.param({"method": m, "backend": "cuml"}, id=f"{m}-cuml", marks=NO_GPU)
+        for m in ("pca", "pca-raw", "pca-pairs", "svm", "logistic")
+    ),
+]
 
 
-@pytest.fixture(params=PROBES)
+@pytest.fixture(params=CASES)
 def run(request, tmp_path):
     def probed(data, hidden):
         path = planted.store(tmp_path / f"{len(list(tmp_path.iterdir()))}.zarr", data, hidden)
-        return probe(path, method=request.param)["toy"].to_dataset().isel(probe=0)
+        result = probe(path, **request.param)["toy"].to_dataset()
+        assert result.attrs["backend"] == request.param["backend"]
+        assert result.attrs["streamed"] == ("memory" in request.param)
+        return result.isel(probe=0)
 
     return probed
 

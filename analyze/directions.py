@@ -1,0 +1,182 @@
+"""Fitted directions apart from any score: fit them, save them, load them, match them to a store."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import xarray as xr
+
+from cogex.analyze.fitting import FITTED, Recipe, fit_layers
+from cogex.analyze.layerwise import RANDOM_DIRECTIONS, Plan
+from cogex.analyze.probes import Methods, Strengths
+from cogex.analyze.scheduling import MEMORY
+from cogex.analyze.scoring import Array
+from cogex.analyze.states import select_layers
+from cogex.questions.roles import Roles, labelled_splits, resolve_roles
+from cogex.questions.sampling import passage, wording
+from cogex.schemas.errors import SettingsError, StoreError
+from cogex.schemas.layout import fingerprint
+from cogex.schemas.questions import QuestionSet
+from cogex.store.questions import stored_questions
+from cogex.store.reading import Source, as_tree, datasets
+
+log = logging.getLogger(__name__)
+
+_FORMAT = "cogex directions 1"
+_DIMS = {**{name: ("unit", *dims) for name, dims in FITTED.items()}, "seen": ("text",)}
+_PROMPTING = ("template", "chat", "pooling")
+
+
+def with_states(tree: xr.DataTree, dataset: str | Sequence[str]) -> dict[str, xr.DataTree]:
+    """The named datasets, or all that have states."""
+    nodes = datasets(tree, dataset)
+    for name in [name for name, node in nodes.items() if "hidden" not in node]:
+        if dataset:
+            raise StoreError(f"{name} has no hidden states. Run `cogex extract` on it.")
+        log.info(f"{name} has no hidden states, so it is left out.")
+        del nodes[name]
+    if not nodes:
+        raise StoreError("No dataset in this store has hidden states. Run `cogex extract` on it.")
+    return nodes
+
+
+def fit_directions(
+    store: Source,
+    *,
+    dataset: str | Sequence[str] = (),
+    method: Methods | None = None,
+    layers: Sequence[int] | None = None,
+    score_on: str | None = None,
+    seed: int = 0,
+    c: Strengths = None,
+    pairs: bool = False,
+    backend: str = "auto",
+    scheduler: str | None = None,
+    memory: int | str = MEMORY,
+) -> xr.DataTree:
+    """Fit probes as `probe` does, and score nothing. The result has a child for each dataset.
+
+    Give it to `probe` as `directions`, or to `save_directions`. See docs/probes.md.
+    """
+    recipe = Recipe.of("pca" if method is None else method, c, seed, backend, scheduler, memory)
+    tree, results = as_tree(store), {}
+    for name, node in with_states(tree, dataset).items():
+        data = stored_questions(node)
+        # `score_on` may be meant for another dataset; here it only keeps that split unused.
+        absent = score_on == "validation" and not labelled_splits(data)["validation"]
+        roles = resolve_roles(data, None if absent or score_on == "test" else score_on)
+        seen = np.unique(text_keys(data)[roles.fit + roles.select])
+        fitted = fit_units(node, data, roles, layers, recipe, pairs=pairs)
+        results[name] = fitted.assign(seen=("text", seen))
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+
+
+def fit_units(
+    node: xr.DataTree,
+    data: QuestionSet,
+    roles: Roles,
+    layers: Sequence[int] | None,
+    recipe: Recipe,
+    *,
+    pairs: bool,
+) -> xr.Dataset:
+    """Directions along `unit`: for the dataset's own choices or statements, and then for pairs."""
+    hidden = select_layers(node, layers)
+    plans = [Plan.of(data, roles, recipe.seed, pairs=flag) for flag in (False, True)[: 1 + pairs]]
+    units = ["statements" if plans[0].examples.labels.statements else "choices", "pairs"]
+    fits = [fit_layers(hidden, plan, recipe) for plan in plans]
+    return (
+        xr.concat(fits, "unit", data_vars="all")
+        .assign_coords(unit=units[: len(plans)])
+        .assign_attrs(
+            trained_on=data.name,
+            model=node.root.attrs["model"]["name"],
+            prompting=fingerprint([node.attrs.get(key) for key in _PROMPTING]),
+            roles=roles.description.partition("; scored on")[0],
+            fitted=len(roles.fit),
+            selected=len(roles.select),
+        )
+    )
+
+
+def text_keys(data: QuestionSet) -> Array:
+    """(question, 2): hashes of each question's wording, and of its passage if it has one."""
+    passages = [passage(question) for question in data.questions]
+    instruction = len(set(passages)) == 1
+    texts = (
+        (wording(question), text if text and not instruction else wording(question))
+        for question, text in zip(data.questions, passages, strict=True)
+    )
+    return np.array([[int(fingerprint(text), 16) for text in pair] for pair in texts], np.uint64)
+
+
+def matched(
+    node: xr.DataTree, fitted: xr.Dataset, layers: Sequence[int] | None
+) -> tuple[xr.DataArray, xr.Dataset]:
+    """A dataset's states and directions from elsewhere, cut to the layers that both have."""
+    hidden, source = select_layers(node, layers), fitted.attrs["trained_on"]
+    if hidden.sizes["feature"] != fitted.sizes["feature"]:
+        raise SettingsError(
+            f"These directions are {fitted.sizes['feature']} wide, from {fitted.attrs['model']}, "
+            f"and the states of {node.name} are {hidden.sizes['feature']} wide. Fit new ones."
+        )
+    common = np.intersect1d(hidden["layer"], fitted["layer"])
+    if missing := np.setdiff1d(fitted["selected_layer"], common).tolist():
+        raise SettingsError(
+            f"The directions from {source} select layers {missing}, which {node.name} or --layers "
+            "lacks. Fit them with --layers that both have."
+        )
+    if fitted.attrs["prompting"] != fingerprint([node.attrs.get(key) for key in _PROMPTING]):
+        log.warning(f"{node.name} and {source} differ in template, --chat or pooling.")
+    return hidden.sel(layer=common), fitted.sel(layer=common)
+
+
+def save_directions(directions: xr.DataTree, path: str | os.PathLike[str]) -> None:
+    """Write what `fit_directions` returned as one safetensors file."""
+    path = Path(path)
+    if path.suffix.lower() != ".safetensors":
+        raise SettingsError(f"Directions are saved as safetensors. End {path} in .safetensors.")
+    tensors, records = {}, {}
+    for name, node in directions.children.items():
+        if "seen" not in node:
+            raise SettingsError("save_directions takes the result of fit_directions.")
+        tensors |= {f"{name}/{key}": np.ascontiguousarray(node[key].values) for key in _DIMS}
+        coords = {key: node[key].values.tolist() for key in ("unit", "probe", "layer")}
+        records[name] = {"coords": coords, "attrs": node.attrs}
+    metadata = {"format": _FORMAT, "datasets": json.dumps(records)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(safetensors.numpy.save(tensors, metadata))
+    except OSError as error:
+        raise SettingsError(f"Cannot write {path}: {error.strerror}. Choose another.") from error
+
+
+def load_directions(path: str | os.PathLike[str]) -> xr.DataTree:
+    """Read a file that `save_directions` wrote."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+            metadata = file.metadata() or {}
+            if metadata.get("format") != _FORMAT:
+                raise ValueError("cogex did not write it")
+            children = {
+                name: xr.Dataset(
+                    {key: (dims, file.get_tensor(f"{name}/{key}")) for key, dims in _DIMS.items()},
+                    record["coords"],
+                    record["attrs"],
+                )
+                for name, record in json.loads(metadata["datasets"]).items()
+            }
+        for child in children.values():
+            finite = np.isfinite(child["weight"]).all() and np.isfinite(child["centre"]).all()
+            if not finite or child.sizes["direction"] != RANDOM_DIRECTIONS:
+                raise ValueError("its values are damaged")
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise SettingsError(
+            f"Cannot read directions from {path}: {error}. Give a file that "
+            "`cogex probe --save-directions` wrote."
+        ) from error
+    return xr.DataTree.from_dict(children)

@@ -1,0 +1,208 @@
+"""Fit probes on every layer, and score what was fitted. Fitting never reads a scored question."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from dask.utils import parse_bytes
+
+from cogex.analyze.backends import Backend, choose_backend
+from cogex.analyze.layerwise import (
+    RANDOM_DIRECTIONS,
+    SHUFFLES,
+    LayerFit,
+    Plan,
+    best,
+    fit_layer,
+    fit_shuffled,
+    random_directions,
+    score_layer,
+)
+from cogex.analyze.probes import Methods, Probe, Strengths, make_probes
+from cogex.analyze.scheduling import MEMORY, run_by_layer
+from cogex.analyze.scoring import Array
+from cogex.analyze.states import PIECE_BYTES, Examples
+from cogex.analyze.statistics import band
+from cogex.analyze.streaming import can_stream, stream_bytes, stream_layer
+from cogex.schemas.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+#: What `fit_layers` returns, with each variable's dimensions.
+FITTED = {
+    "weight": ("probe", "layer", "feature"),
+    "offset": ("probe", "layer"),
+    "centre": ("layer", "feature"),
+    "c": ("probe", "layer"),
+    "selection_by_layer": ("probe", "layer"),
+    "selected_layer": ("probe",),
+    "supervised": ("probe",),
+    "shuffled_weight": ("probe", "shuffle", "feature"),
+    "shuffled_offset": ("probe", "shuffle"),
+    "random_sign": ("layer", "direction"),
+    "random_selection": ("layer", "direction"),
+}
+_SHUFFLES_A_TASK = 5
+_READING_BYTES = 4 * PIECE_BYTES
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which probes to fit, and where."""
+
+    probes: dict[str, Probe]
+    seed: int
+    backend: Backend
+    scheduler: str | None
+    memory: int
+
+    @classmethod
+    def of(
+        cls,
+        method: Methods,
+        c: Strengths = None,
+        seed: int = 0,
+        backend: str = "auto",
+        scheduler: str | None = None,
+        memory: int | str = MEMORY,
+    ) -> "Recipe":
+        if not 0 <= seed < 2**32:
+            raise SettingsError(f"--seed cannot be {seed}. Give one from 0 to {2**32 - 1}.")
+        try:
+            size = parse_bytes(memory)
+        except ValueError:
+            size = 0
+        if size <= 0:
+            raise SettingsError(f"--memory takes a size such as 500MB or 8GB, not {memory!r}.")
+        # It is the workers that need the GPU, so one of them chooses.
+        (chosen,) = run_by_layer([functools.partial(choose_backend, backend)], scheduler=scheduler)
+        return cls(make_probes(method, c, seed, chosen), seed, chosen, scheduler, size)
+
+    def run(self, tasks: Sequence[Callable[[], Any]], task_bytes: int) -> list[Any]:
+        if self.backend.name == "cuml":  # A process has one GPU, so its tasks take turns.
+            task_bytes = max(task_bytes, self.memory)
+        return run_by_layer(
+            tasks, scheduler=self.scheduler, task_bytes=task_bytes, memory=self.memory
+        )
+
+
+def fit_layers(hidden: xr.DataArray, plan: Plan, recipe: Recipe) -> xr.Dataset:
+    """Each probe's direction in each layer, the layer that it selects, and its controls."""
+    probes, numbers = list(recipe.probes.values()), hidden["layer"].values
+    width, present = hidden.shape[-1], plan.examples.labels.present
+    values = present.size + present[plan.fit].size * max(probe.copies for probe in probes)
+    held = values * width * 4 + (present.size * 12 + len(present) * 32) * RANDOM_DIRECTIONS
+    streamed = held > max(recipe.memory, stream_bytes(plan, width))
+    if streamed and not all(can_stream(probe, plan) for probe in probes):
+        streamed = False
+        log.info(f"Fitting holds about {held / 1e9:.1f} GB a layer. Only PCA alone can stream.")
+    task: Callable[..., LayerFit] = stream_layer if streamed else fit_layer
+    results: list[LayerFit] = recipe.run(
+        [
+            functools.partial(task, hidden.variable[i], number, plan, probes)
+            for i, number in enumerate(numbers)
+        ],
+        stream_bytes(plan, width) if streamed else held,
+    )
+    fits = list(zip(*(result.fits for result in results), strict=True))
+    selection = np.array([[fit.selection for fit in row] for row in fits])
+    chosen = best(selection.T)
+
+    draws = [
+        (p, range(start, start + _SHUFFLES_A_TASK))
+        for p, probe in enumerate(probes)
+        for start in range(0, SHUFFLES * probe.supervised, _SHUFFLES_A_TASK)
+    ]
+    tasks = [
+        functools.partial(
+            fit_shuffled, hidden.variable[chosen[p]], plan, probes[p], fits[p][chosen[p]].c, some
+        )
+        for p, some in draws
+    ]
+    shuffled_weight = np.zeros((len(probes), SHUFFLES, width), np.float32)
+    shuffled_offset = np.zeros((len(probes), SHUFFLES))
+    for (p, some), found in zip(draws, recipe.run(tasks, held) if tasks else [], strict=True):
+        shuffled_weight[p, some] = [direction.weight for direction in found]
+        shuffled_offset[p, some] = [direction.offset for direction in found]
+
+    arrays = {
+        "weight": np.array([[fit.direction.weight for fit in row] for row in fits], np.float32),
+        "offset": [[fit.direction.offset for fit in row] for row in fits],
+        "centre": np.array([result.centre for result in results]),
+        "c": [[fit.c for fit in row] for row in fits],
+        "selection_by_layer": selection,
+        "selected_layer": numbers[chosen],
+        "supervised": [probe.supervised for probe in probes],
+        "shuffled_weight": shuffled_weight,
+        "shuffled_offset": shuffled_offset,
+        "random_sign": np.array([result.random_sign for result in results]),
+        "random_selection": np.array([result.random_selection for result in results]),
+    }
+    return xr.Dataset(
+        {name: (dims, arrays[name]) for name, dims in FITTED.items()},
+        {"probe": list(recipe.probes), "layer": numbers},
+        {
+            "fit_seed": plan.seed,
+            "backend": Backend.name if streamed else recipe.backend.name,
+            "streamed": bool(streamed),
+        },
+    )
+
+
+@dataclass(frozen=True)
+class Scored:
+    #: (probe,): the index of each probe's selected layer.
+    chosen: Array
+    #: (probe, example, choice): each probe's scores in that layer.
+    scores: Array
+    #: (probe, layer) and (layer, direction): the accuracies of probes and of random directions.
+    by_layer: Array
+    random: Array
+    #: (probe, bound).
+    control: Array
+
+
+def score_layers(
+    hidden: xr.DataArray, examples: Examples, fitted: xr.Dataset, recipe: Recipe
+) -> Scored:
+    """Score `examples` with directions that have the layers of `hidden`. It reads in pieces."""
+    numbers, count = hidden["layer"].values, fitted.sizes["probe"]
+    chosen = np.searchsorted(numbers, fitted["selected_layer"].values)
+    supervised = fitted["supervised"].values
+    controlled = [np.flatnonzero(supervised & (chosen == i)) for i in range(len(numbers))]
+    tasks = [
+        functools.partial(_score, hidden.variable[i], examples, fitted.isel(layer=i), controlled[i])
+        for i in range(len(numbers))
+    ]
+    results = recipe.run(tasks, _READING_BYTES)
+    first_shuffle = count + RANDOM_DIRECTIONS
+    accuracy = np.array([found[:first_shuffle] for found, _ in results])
+    random = accuracy[:, count:]
+    selected = random[best(fitted["random_selection"].values), np.arange(RANDOM_DIRECTIONS)]
+    control = np.tile(band(selected), (count, 1))
+    for here, (found, _) in zip(controlled, results, strict=True):
+        if len(here):
+            control[here] = band(found[first_shuffle:].reshape(len(here), -1))
+    scores = np.array([results[i][1][..., p] for p, i in enumerate(chosen)])
+    return Scored(chosen, scores, accuracy[:, :count].T, random, control)
+
+
+def _score(
+    stored: xr.Variable, examples: Examples, fitted: xr.Dataset, controlled: Array
+) -> tuple[Array, Array]:
+    """Probes, random directions and the shuffled fits of the probes `controlled`, in one read."""
+    width, shuffled = stored.shape[-1], fitted.isel(probe=controlled)
+    random = random_directions(fitted.attrs["fit_seed"], int(fitted["layer"]), width)
+    weights = [
+        fitted["weight"].values.T,
+        random * fitted["random_sign"].values,
+        shuffled["shuffled_weight"].values.reshape(-1, width).T,
+    ]
+    offsets = [fitted["offset"], np.zeros(RANDOM_DIRECTIONS), shuffled["shuffled_offset"]]
+    offset = np.concatenate([np.ravel(part) for part in offsets])
+    centre, keep = fitted["centre"].values, fitted.sizes["probe"]
+    return score_layer(stored, examples, centre, np.hstack(weights), offset, keep)
