@@ -8,7 +8,7 @@ from cogex.extract.jobs import Job
 from cogex.questions.roles import scored_split
 from cogex.questions.sampling import sample
 from cogex.schemas.errors import QuestionsError
-from cogex.schemas.layout import ANSWERS, Attributes, Column, Table, check_name, fingerprint
+from cogex.schemas.layout import Attributes, Column, Kind, Table, check_name, fingerprint
 from cogex.schemas.questions import QuestionSet
 from cogex.schemas.settings import AnswerSettings
 
@@ -27,6 +27,8 @@ class Request:
 
 
 class AskingJob(Job):
+    kind: Kind = "answers"
+
     def __init__(self, request: Request, *, chat: bool, usual_chat: bool) -> None:
         self.data = data = request.data
         self.settings = settings = request.settings
@@ -53,8 +55,11 @@ class AskingJob(Job):
                 "chat": None if chat == usual_chat else chat,
             }
         )
-        self.run = check_name(request.name or _run_name(unusual), "--name")
+        self.run = check_name(request.name or self._default_name(unusual), "--name")
         self.description = f"{data.name}: {self.run}"
+
+    def _default_name(self, unusual: AnswerSettings) -> str:
+        return _run_name(unusual)
 
     def _table(
         self,
@@ -65,8 +70,8 @@ class AskingJob(Job):
         layers: tuple[int, ...] = (),
     ) -> Table:
         return Table(
-            group=f"{self.data.name}/{ANSWERS}/{self.run}",
-            kind="answers",
+            group=f"{self.data.name}/{self.kind}/{self.run}",
+            kind=self.kind,
             model=model.record.identity,
             rows="asked",
             block_size=min(_BLOCK_SIZE, len(self.indices)),

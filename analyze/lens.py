@@ -1,0 +1,158 @@
+"""The lens: what the output head would answer if the model ended at each layer."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+from dask.delayed import delayed
+from scipy.special import softmax
+
+from cogex.analyze.curves import Probing
+from cogex.analyze.heads import head_rows, label_scores
+from cogex.analyze.scheduling import MEMORY, run_by_layer
+from cogex.analyze.scoring import Array, Labels
+from cogex.analyze.statistics import BOUNDS, accuracy_interval
+from cogex.questions.roles import clusters, labelled_splits, resolve_roles, scored_split
+from cogex.schemas.errors import StoreError
+from cogex.store.questions import stored_questions
+from cogex.store.reading import Source, as_tree, datasets, runs
+
+log = logging.getLogger(__name__)
+
+
+def lens(
+    store: Source,
+    *,
+    dataset: str | Sequence[str] = (),
+    run: str | None = None,
+    method: str | Sequence[str] = ("pca", "svm"),
+    score_on: str | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    scheduler: str | None = None,
+    memory: int | str = MEMORY,
+    known: xr.DataTree | None = None,
+) -> xr.DataTree:
+    """Pass the answering prompt's states through the stored head, layer by layer.
+
+    The result has a child for each dataset that has zero-shot answers; see docs/lens.md.
+
+    Args:
+        run: which run of zero-shot answers to read. Default: the one that asks the most questions.
+        method: the probes to set beside the lens, on the same questions. It may be empty.
+        known: this store's result from `probe` or `gap`, which saves probing again where it fits.
+        store, dataset, score_on, seed, backend, scheduler, memory: as for `probe`.
+    """
+    tree, results = as_tree(store), {}
+    probing = Probing.of(method, seed, backend, scheduler, memory)
+    for name, node in datasets(tree, dataset).items():
+        usable = {key: found for key, found in runs(node).items() if "hidden" in found}
+        ranked = sorted(usable, key=lambda key: (-usable[key].sizes["asked"], key))
+        chosen = run or next(iter(ranked), None)
+        if chosen in usable:
+            results[name] = _lens(node, str(chosen), score_on, probing, known)
+            continue
+        missing = (
+            f"{name} has no zero-shot run {run!r}. It has: {', '.join(ranked)}."
+            if usable
+            else f"{name} has no zero-shot answers, whose states the lens reads. "
+            "`cogex answer MODEL STORE` adds them."
+        )
+        if dataset or (not results and name == list(datasets(tree))[-1]):
+            raise StoreError(missing)
+        log.info(missing)
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+
+
+def _lens(
+    node: xr.DataTree, name: str, score_on: str | None, probing: Probing, known: xr.DataTree | None
+) -> xr.Dataset:
+    run, data = runs(node)[name], stored_questions(node)
+    roles = resolve_roles(data, score_on) if "hidden" in node else None
+    scored = roles.score if roles else labelled_splits(data)[scored_split(data, score_on)]
+    tokens = run["label_token"].values
+    spelt = np.logical_and.accumulate((tokens >= 0).any(1)).sum()
+    row_of = {index: row for row, index in enumerate(run["question_index"].values.tolist())}
+    asked = [i for i in scored if i in row_of]
+    kept = [i for i in asked if len(data.questions[i].choices) <= spelt]
+    if len(kept) < len(asked):
+        log.warning(
+            f"{data.name}: {len(asked) - len(kept)} questions are left out, since this tokenizer "
+            f"has no single token for option {spelt + 1}."
+        )
+    if not kept:
+        raise StoreError(
+            f"{name} answers none of the questions of {data.name} that the lens can score. Run "
+            f"`cogex answer` with --split {data.questions[scored[0]].split}, or name another --run."
+        )
+    rows, labels = [row_of[i] for i in kept], Labels.of([data.questions[i] for i in kept])
+    tokens, width = tokens[: labels.present.shape[1]], labels.present.shape[1]
+
+    head, hidden = head_rows(node.root, tokens.clip(0).ravel()), run["hidden"]
+    by_layer = run_by_layer(
+        [delayed(head.__call__)(layer) for layer in hidden.data],
+        scheduler=probing.scheduler,
+        task_bytes=8 * hidden[0].nbytes,
+    )
+    logits = np.array(by_layer)[:, rows].reshape(len(by_layer), len(rows), *tokens.shape)
+    logits[..., tokens < 0] = np.nan
+    own = run["label_logit"].values[rows, 0, :width]
+    scores = np.where(labels.present, label_scores(logits), -np.inf)
+    credit = np.array([labels.credit(layer) for layer in scores])
+    picks = np.array([labels.pick(layer) for layer in scores])
+    cluster = np.array(clusters(data.questions))[kept]
+    result = xr.Dataset(
+        {
+            "lens": ("layer", credit.mean(1)),
+            "lens_interval": (
+                ("layer", "bound"),
+                [accuracy_interval(layer, cluster, probing.seed) for layer in credit],
+            ),
+            "right_probability": ("layer", (softmax(scores, -1) * labels.correct).sum(-1).mean(1)),
+            "commonest_pick": ("layer", (picks[..., None] == np.arange(width)).mean(1).max(1)),
+            "lens_credit": (("layer", "question"), credit),
+            "lens_pick": (("layer", "question"), picks),
+            "label_logit": (("layer", "question", "label", "spelling"), logits),
+            "logit_error": np.nanmax(np.abs(logits[-1] - own)),
+            "chance": labels.chance.mean(),
+        },
+        {
+            "layer": run["depth"].values,
+            "question": np.array([data.questions[i].id for i in kept], object),
+            "bound": BOUNDS,
+        },
+        {"run": name, "scored": len(kept), "seed": probing.seed},
+    )
+    if not roles or not probing.methods:
+        return result
+    if run.attrs["chat"] != node.attrs["chat"]:
+        log.warning(f"{data.name}: {name} and the states differ in their use of --chat.")
+    knows = probing.run(node, data, dataclasses.replace(roles, score=kept), known)
+    return _beside(result, knows).assign_attrs(backend=knows.attrs["backend"])
+
+
+def _beside(result: xr.Dataset, knows: xr.Dataset) -> xr.Dataset:
+    """Add the probes' curves, and the depth from which each stays above the lens."""
+    curves = knows["by_layer"].reindex(layer=result["layer"])
+    ceiling = result["lens_interval"].sel(bound="high", layer=knows["layer"]).values
+    parts = [
+        _parting(curve > ceiling, knows["layer"].values) if clears else np.nan
+        for curve, clears in zip(
+            knows["by_layer"].values, knows["clears_control"].values, strict=True
+        )
+    ]
+    weight = knows["credit"] / knows["credit"].sum("question").where(lambda total: total > 0)
+    return result.assign(
+        by_layer=curves,
+        **{key: knows[key] for key in ("selected_layer", "accuracy", "interval", "clears_control")},
+        lens_on_known=xr.dot(weight, result["lens_credit"], dim="question"),
+        unsaid_from=("probe", np.array(parts, float)),
+    )
+
+
+def _parting(above: Array, layers: Array) -> float:
+    """The first layer from which `above` holds to the end."""
+    tail = np.logical_and.accumulate(above[::-1])[::-1]
+    return float(layers[tail][0]) if tail.any() else np.nan

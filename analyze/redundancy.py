@@ -1,0 +1,195 @@
+"""How redundant a model's blocks are (the paper's section 4.2 and Appendix C).
+
+Blocks count from 1: block i takes layer i - 1 and gives layer i, just as `ablate` numbers them.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import xarray as xr
+from scipy.stats import spearmanr
+
+from cogex.analyze.curves import TOLERANCE, Probing, find_top
+from cogex.analyze.damage import dataset_damage
+from cogex.analyze.geometry import geometry
+from cogex.analyze.matching import store_names
+from cogex.analyze.sampled import SAMPLE
+from cogex.analyze.scheduling import MEMORY
+from cogex.analyze.scoring import Array
+from cogex.questions.roles import resolve_roles
+from cogex.schemas.drops import spell_span
+from cogex.schemas.errors import QuestionsError, SettingsError, StoreError
+from cogex.schemas.layout import ABLATIONS
+from cogex.schemas.questions import QuestionSet
+from cogex.store.questions import stored_questions
+from cogex.store.reading import Source, as_tree, datasets, runs
+
+log = logging.getLogger(__name__)
+
+_TOP = ["shape", "plateau_first", "plateau_last", "plateau_share"]
+
+
+def redundancy(
+    store: Source,
+    *,
+    dataset: str | Sequence[str] = (),
+    method: str | Sequence[str] = "pca",
+    tolerance: float = TOLERANCE,
+    sample: int = SAMPLE,
+    score_on: str | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    scheduler: str | None = None,
+    memory: int | str = MEMORY,
+    known: xr.DataTree | None = None,
+) -> xr.DataTree:
+    """Measure how little each block changes the state, and which blocks are best to drop.
+
+    The result has a child for each dataset. If it has ablations, all that `damage` returns is
+    there too, with the damage that the states predict. See docs/redundancy.md.
+
+    Args:
+        method: the probes whose curves are called a bell or a plateau. It may be empty.
+        tolerance: how far below its peak accuracy a curve still counts as on its plateau.
+        sample: the most prompts that CKA is measured on. All else uses every prompt.
+        known: this store's result from `probe` or `gap`, which saves probing again where it fits.
+        store, dataset, score_on, seed, backend, scheduler, memory: as for `probe`.
+    """
+    if not 0 <= tolerance < 1:
+        raise SettingsError(f"--tolerance is an accuracy from 0 up to 1, not {tolerance}.")
+    tree, results = as_tree(store), {}
+    probing, depth = (
+        Probing.of(method, seed, backend, scheduler, memory),
+        tree.attrs["model"]["blocks"],
+    )
+    for name, node in datasets(tree, dataset).items():
+        data, parts = stored_questions(node), []
+        if "hidden" in node:
+            if node.attrs.get("pooling") == "mean":
+                log.warning(f"{name} holds means over the choice's tokens, not last tokens.")
+            counts = np.array([len(question.choices) for question in data.questions])
+            found = geometry(node.to_dataset()["hidden"], counts, sample, seed, scheduler)
+            parts = [found, _norm_fit(found["norm"]), *_blocks(found, depth)]
+            parts.append(_shapes(node, data, probing, score_on, tolerance, known))
+        if runs(node, ABLATIONS):
+            parts.append(_against(dataset_damage(node, data, seed), next(iter(parts), None)))
+        if parts:
+            results[name] = xr.merge(parts, join="exact", combine_attrs="no_conflicts")
+        else:
+            log.info(f"{name} has no hidden states, so it is left out.")
+    if not results:
+        raise StoreError("There are no hidden states to measure. Run `cogex extract` on the store.")
+    measured = xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    measured.encoding["source"] = tree.encoding.get("source", "")
+    return measured
+
+
+def plateaus(results: Sequence[xr.DataTree], names: Sequence[str] = ()) -> xr.Dataset:
+    """The paper's Table 6, from several stores' `redundancy`: by checkpoint, dataset and probe."""
+    rows = []
+    for result in results:
+        tops = {name: r.to_dataset()[_TOP] for name, r in result.children.items() if "shape" in r}
+        row = xr.Dataset({"depth": result.attrs["model"]["blocks"]})
+        if tops:
+            stacked = xr.concat(list(tops.values()), "dataset", combine_attrs="drop")
+            row = row.merge(stacked.assign_coords(dataset=list(tops)))
+        rows.append(row)
+    table = xr.concat(rows, "checkpoint", data_vars="all", join="outer", fill_value={"shape": ""})
+    return table.assign_coords(checkpoint=np.array(store_names(results, names), object))
+
+
+def _norm_fit(norm: xr.DataArray) -> xr.Dataset:
+    """Lemma C.3: the least-squares fit of a * sqrt(L), and the exponent that a free fit finds."""
+    used = norm[(norm["layer"] > 0) & (norm > 0)]
+    depth, values = used["layer"].values, used.values
+    scale = r_squared = exponent = np.nan
+    if len(depth) > 1:
+        scale = values @ np.sqrt(depth) / depth.sum()
+        residual = np.mean((values - scale * np.sqrt(depth)) ** 2)
+        r_squared = 1 - residual / (values.var() or np.nan)
+        exponent = np.polyfit(np.log(depth), np.log(values), 1)[0]
+    fit = {"norm_scale": scale, "norm_r_squared": r_squared, "norm_exponent": exponent}
+    return xr.Dataset({"norm_fit": scale * np.sqrt(norm["layer"]), **fit})
+
+
+def _every_pair(found: xr.Dataset, name: str, depth: int) -> Array:
+    """A matrix indexed by layer numbers, with NaN for layers that were not stored."""
+    every = np.arange(depth + 1)
+    return found[name].reindex(layer=every, other=every).values
+
+
+def _blocks(found: xr.Dataset, depth: int) -> list[xr.Dataset]:
+    """Claim C.4 for each block, and the best run of each length to drop."""
+    block, cosine = np.arange(1, depth + 1), _every_pair(found, "cosine", depth).diagonal(1)
+    expected = np.sqrt((block - 1) / block)
+    claim = {
+        "adjacent_cosine": cosine,
+        "cosine_expected": expected,
+        "cosine_bound": expected - np.sqrt(1 / block),
+        "influence": 1 - cosine,
+    }
+    angle = _every_pair(found, "angular_distance", depth)
+    lengths = [n for n in range(1, depth) if not np.isnan(angle.diagonal(n)).all()]
+    first = np.array([np.nanargmin(angle.diagonal(n)) + 1 for n in lengths], int)
+    last = first + np.array(lengths, int) - 1
+    best = {
+        "drop": np.array(list(map(spell_span, first, last)), object),
+        "drop_first": first,
+        "drop_last": last,
+        "drop_distance": angle[first - 1, last],
+    }
+    return [
+        xr.Dataset({key: (dim, values) for key, values in variables.items()}, {dim: index})
+        for dim, index, variables in (("block", block, claim), ("length", lengths, best))
+    ]
+
+
+def _shapes(
+    node: xr.DataTree,
+    data: QuestionSet,
+    probing: Probing,
+    score_on: str | None,
+    tolerance: float,
+    known: xr.DataTree | None,
+) -> xr.Dataset:
+    if not probing.methods:
+        return xr.Dataset()
+    layers = np.arange(1, node.root.attrs["model"]["blocks"] + 1)
+    if not np.isin(layers, node["layer"].values).all():
+        log.info(f"{data.name} lacks some layers, so its curve is not called a bell or a plateau.")
+        return xr.Dataset()
+    try:
+        knows = probing.run(node, data, resolve_roles(data, score_on), known)
+    except QuestionsError as error:
+        log.warning(f"{error} So its curve is not called a bell or a plateau.")
+        return xr.Dataset()
+    tops = [find_top(curve, tolerance) for curve in knows["by_layer"].sel(layer=layers).values]
+    above = (knows["interval"].sel(bound="low") > knows["chance"]).values
+    shape = np.where(above, [top.shape for top in tops], "none").astype(object)
+    numbers = np.where(above, np.transpose([(t.first, t.last, t.share) for t in tops]), np.nan)
+    columns = {key: ("probe", row) for key, row in zip(_TOP, [shape, *numbers], strict=True)}
+    return xr.Dataset(
+        {**columns, **{key: knows[key] for key in ("by_layer", "chance", "clears_control")}},
+        attrs={"tolerance": tolerance, **{key: knows.attrs[key] for key in ("scored", "backend")}},
+    )
+
+
+def _against(harm: xr.Dataset, found: xr.Dataset | None) -> xr.Dataset:
+    """Add to each trial the angle across its blocks, and how well that ranks the damage."""
+    if "trial" not in harm.dims:
+        return harm
+    first, last, predicted = (harm[key].values for key in ("first_block", "last_block", "angle"))
+    source = "the ablation's own prompts"
+    if found is not None:
+        stored = _every_pair(found, "angular_distance", last.max())[first - 1, last]
+        if not np.isnan(stored).any():
+            predicted, source = stored, "the stored states"
+    # Runs differ in their questions, so the ranking is judged within the one with most trials.
+    names, counts = np.unique(harm["run"].values, return_counts=True)
+    own = harm["run"].values == names[counts.argmax()]
+    x, y = predicted[own], harm["kl"].values[own]
+    rank = spearmanr(x, y).statistic if len(x) > 2 and np.ptp(x) and np.ptp(y) else np.nan
+    return harm.assign(predicted=("trial", predicted), rank_correlation=rank).assign_attrs(
+        predicted_from=source, ranked_run=str(names[counts.argmax()])
+    )

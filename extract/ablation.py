@@ -1,0 +1,77 @@
+"""Store what a model answers when some of its blocks are skipped (the paper's Table 5)."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+import xarray as xr
+from transformers import PreTrainedTokenizerBase
+
+from cogex.extract.ablation_job import AblationJob
+from cogex.extract.asking import Request
+from cogex.extract.checkpoint import Checkpoint, Name, as_checkpoint
+from cogex.extract.jobs import run_jobs
+from cogex.extract.states import Data, as_datasets
+from cogex.schemas.drops import Drop, spell_drops
+from cogex.schemas.errors import SettingsError
+from cogex.schemas.layout import ABLATIONS, HEAD
+from cogex.schemas.questions import Split
+from cogex.schemas.settings import AnswerSettings
+from cogex.store.files import Location
+from cogex.store.questions import stored_questions
+from cogex.store.reading import datasets, open_questions, open_store, states_settings
+
+
+def ablate(
+    model: Name | torch.nn.Module | Checkpoint,
+    store: Location,
+    *,
+    drop: Drop | Sequence[Drop] = (),
+    gradients: bool = False,
+    tokenizer: Name | PreTrainedTokenizerBase | None = None,
+    data: Data | Sequence[Data] | None = None,
+    dataset: str | Sequence[str] = (),
+    name: str | None = None,
+    shots: int = 0,
+    chat: bool | None = None,
+    shorten: bool = False,
+    split: Split | Literal["all"] | None = None,
+    limit: int | None = None,
+) -> xr.DataTree:
+    """Store the option logits of the whole model and of the model without some blocks.
+
+    It returns the open store, narrowed to the datasets asked and to this run of ablations, so
+    that `damage(ablate(...))` summarises just this work. Calling it again resumes the run.
+
+    Args:
+        drop: a block (23), a run of blocks ("21-24" or range(21, 25)), or "each" for every block
+            in turn. Each item of a list is tried separately. Blocks count from 1.
+        gradients: also store how alike the gradients of adjacent layers are.
+        name: the run's name. Default: what is dropped, and any setting that is not the default.
+        shots: ask with this many examples, and lettered options.
+        model, store, tokenizer, data, dataset, chat, shorten, split, limit: as for `answer`.
+    """
+    drops = spell_drops(drop)
+    if not drops and not gradients:
+        raise SettingsError("Say what to do: --drop 23, --drop 21-24, --drop each or --gradients.")
+    asking = {"strategy": "few-shot", "shots": shots} if shots else {}
+    settings = AnswerSettings(**asking, chat=chat, shorten=shorten, split=split, limit=limit)
+    if data is None:
+        sets = list(map(stored_questions, datasets(open_questions(store), dataset).values()))
+    elif dataset:
+        raise SettingsError("Give new questions or name stored ones, not both.")
+    else:
+        sets = as_datasets(data)
+    checkpoint = as_checkpoint(model, tokenizer)
+    requests = (Request(d, settings, name, states_settings(store, d.name)) for d in sets)
+    jobs = [AblationJob(checkpoint, request, drops, gradients) for request in requests]
+    run_jobs(checkpoint, store, jobs)
+
+    tree, runs = open_store(store), {job.data.name: job.run for job in jobs}
+    for child in set(tree.children) - {HEAD, *runs}:
+        del tree[child]
+    for child, run in runs.items():
+        group = tree.children[child].children[ABLATIONS]
+        for other in set(group.children) - {run}:
+            del group[other]
+    return tree

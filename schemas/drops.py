@@ -1,0 +1,53 @@
+"""Which blocks to skip. Blocks count from 1, so that the output of block i is layer i."""
+
+import re
+from collections.abc import Sequence
+from numbers import Integral
+
+from cogex.schemas.errors import SettingsError
+
+Drop = int | range | str
+#: The first and the last of a run of blocks.
+Span = tuple[int, int]
+
+EACH = "each"
+
+
+def spell_span(first: int, last: int) -> str:
+    """A run of blocks as `--drop` takes it."""
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def spell_drops(drop: Drop | Sequence[Drop]) -> tuple[str, ...]:
+    """Each distinct drop in one spelling, so that equal requests name one run."""
+    drops = [drop] if isinstance(drop, Integral | range | str) else drop
+    return tuple(sorted({_spell(one) for one in drops}, key=lambda text: (len(text), text)))  # type: ignore[union-attr]
+
+
+def _spell(drop: Drop) -> str:
+    if isinstance(drop, range) and drop.step == 1 and drop:
+        drop = f"{drop[0]}-{drop[-1]}"
+    text = str(drop).replace(" ", "")
+    if text == EACH:
+        return text
+    match = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]):
+        raise SettingsError(
+            f"--drop takes a block (23), a run of blocks (21-24) or {EACH!r}, not {drop!r}. "
+            "Blocks count from 1. Repeat the option to try several."
+        )
+    return spell_span(int(match[1]), int(match[2] or match[1]))
+
+
+def spans(drops: Sequence[str], blocks: int) -> list[Span]:
+    """The runs that spelt drops mean for a model of this depth, in order."""
+    found = {(block, block) for block in range(1, blocks + 1)} if EACH in drops else set()
+    for drop in set(drops) - {EACH}:
+        first, _, last = drop.partition("-")
+        found.add((int(first), int(last or first)))
+    for first, last in sorted(found):
+        if last > blocks:
+            raise SettingsError(f"--drop names block {last}, but this model has 1 to {blocks}.")
+        if last - first + 1 == blocks:
+            raise SettingsError(f"--drop would skip all {blocks} blocks. Leave at least one.")
+    return sorted(found)
