@@ -51,6 +51,8 @@ class Backend:
             warnings.simplefilter("ignore", ImportWarning)  # For the parts that need TensorFlow.
             umap = import_module("umap")
         model = umap.UMAP(n_neighbors=neighbours, min_dist=min_dist, random_state=seed, n_jobs=1)
+        if "compatibility_layout" in model.get_params():  # From 0.6; the default is to change.
+            model.set_params(compatibility_layout=True)
         return np.asarray(model.fit_transform(rows))
 
 

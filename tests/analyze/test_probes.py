@@ -6,11 +6,15 @@ import numpy as np
 import planted
 import pytest
 from sklearn.decomposition import PCA
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression, RidgeClassifier, SGDClassifier
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 
 from cogex import CogexError, QuestionSet, probe
+from cogex.analyze.probes import SEARCHED_C
 
 DATA = planted.questions(train=70, validation=30, test=60, counts=(4, 3, 5))
 HIDDEN = planted.states(DATA, strengths=(0, 1.5, 3, 12))
@@ -27,12 +31,14 @@ def accuracy(questions, weight, rows):
     return np.mean([RIGHT[i, np.argmax(questions[i] @ weight)] for i in rows])
 
 
-def reference(method, questions):
+def reference(method, questions, c):
     """The direction, from a list of each question's (choice, feature) states."""
     centred = np.vstack([questions[i] - questions[i].mean(0) for i in TRAIN])
     targets = np.hstack([DATA.questions[i].correct for i in TRAIN])
-    if method == "svm":
-        model = make_pipeline(StandardScaler(), LinearSVC(C=0.001, class_weight="balanced"))
+    if method == "mean-diff":
+        return centred[targets].mean(0) - centred[~targets].mean(0)
+    if kind := {"svm": LinearSVC, "logistic": LogisticRegression}.get(method):
+        model = make_pipeline(StandardScaler(), kind(C=c, class_weight="balanced"))
         model.fit(centred, targets)
         return model[1].coef_[0] / model[0].scale_
     rows = np.vstack([questions[i] for i in TRAIN]) if method == "pca-raw" else centred
@@ -45,20 +51,66 @@ def reference(method, questions):
     return max(axis, -axis, key=lambda weight: accuracy(questions, weight, TRAIN))
 
 
-@pytest.mark.parametrize("method", ["pca", "pca-raw", "pca-pairs", "svm"])
-def test_accuracies_equal_an_independent_computation(store, method):
-    selection, scored = [], []
+@pytest.mark.parametrize(
+    ("method", "option", "strengths"),
+    [
+        *((method, None, [np.nan]) for method in ("pca", "pca-raw", "pca-pairs", "mean-diff")),
+        ("svm", None, [0.001]),
+        ("svm", [0.1, 1e-4], [1e-4, 0.1]),
+        ("logistic", None, SEARCHED_C),
+    ],
+)
+def test_accuracies_equal_an_independent_computation(store, method, option, strengths):
+    selection, scored, chosen = [], [], []
     for layer in HIDDEN.astype(float):
         questions = [s[: len(q.choices)] for s, q in zip(layer, DATA.questions, strict=True)]
-        weight = reference(method, questions)
+        tried = [(c, reference(method, questions, c)) for c in strengths]
+        c, weight = max(tried, key=lambda pair: accuracy(questions, pair[1], VALIDATION))
+        chosen.append(c)
         selection.append(accuracy(questions, weight, VALIDATION))
         scored.append(accuracy(questions, weight, TEST))
-    result = probe(store, method=method)["toy"].sel(probe=method)
+    result = probe(store, method=method, c=option, backend="cpu")["toy"].sel(probe=method)
+    np.testing.assert_equal(float(result["selected_c"]), chosen[np.argmax(selection)])
     np.testing.assert_allclose(result["by_layer"], scored)
     np.testing.assert_allclose(result["selection_by_layer"], selection)
     assert result["selected_layer"] == np.argmax(selection)
     assert result["accuracy"] == pytest.approx(scored[np.argmax(selection)])
     assert result["best_test_layer"] == np.argmax(scored)
+
+
+def test_any_linear_classifier_serves_even_inside_a_pipeline_or_a_search(store):
+    ridge = RidgeClassifier(50)
+    methods = {
+        "bare": ridge,
+        "piped": make_pipeline(StandardScaler(), ridge),
+        "searched": GridSearchCV(RidgeClassifier(), {"alpha": [50]}, cv=2),
+    }
+    bare, *others = probe(store, method=methods, layers=[1, 2])["toy"]["by_layer"].values
+    np.testing.assert_allclose(others, [bare, bare])
+    assert bare[1] > 0.8
+    assert not hasattr(ridge, "coef_")
+
+
+def test_a_classifier_is_seeded_and_named_by_its_class(store):
+    first, again = (probe(store, method=["pca", SGDClassifier()], layers=[1]) for _ in range(2))
+    assert first["toy"]["probe"].values.tolist() == ["pca", "SGDClassifier"]
+    assert first.identical(again)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (SVC(), "SVC is not a linear"),
+        (RandomForestClassifier(2), "is not a linear"),
+        (RidgeClassifier, "such as RidgeClassifier"),
+        (RidgeClassifier(-1), "cannot be fitted"),
+        ([RidgeClassifier(1), RidgeClassifier(2)], "Name them"),
+        ([], "at least one"),
+    ],
+)
+def test_what_is_no_linear_classifier_is_refused(store, method, message):
+    with pytest.raises(CogexError, match=message):
+        probe(store, method=method, layers=[1])
 
 
 def test_cross_validation_holds_questions_out(tmp_path):
@@ -119,6 +171,10 @@ def test_the_table_states_the_roles_and_the_plot_is_saved(cli, store, tmp_path):
         (["--layers", "9"], "has layers [0, 1, 2, 3]"),
         (["--dataset", "other"], "It has: toy"),
         (["--seed", "-1"], "--seed cannot be"),
+        (["--c", "1"], "--c has no effect"),
+        (["--method", "svm", "--c", "0,nan"], "positive numbers"),
+        (["--memory", "lots"], "--memory takes"),
+        (["--plot", "curve.jpg"], "Use .png, .pdf or .svg"),
     ],
 )
 def test_a_mistake_gets_one_message(cli, store, option, message):
