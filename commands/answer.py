@@ -10,6 +10,7 @@ import click
 
 from cogex.commands import options
 from cogex.commands.data_options import DataFlags, data_options
+from cogex.commands.worker_options import say_done, worker_options
 from cogex.schemas.options import Strategy
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 @options.chat_option
 @options.shorten_option
 @click.option("--data", multiple=True, help="Add these questions to the store, and ask them.")
+@worker_options
 @data_options
 def answer(
     load: Callable[[], Checkpoint],
@@ -77,7 +79,7 @@ def answer(
     from cogex.extract import answers
 
     tree = answers.answer(checkpoint, store, name=data_flags.name, sampling=sampling, **given)
-    click.echo(f"The answers are in {tree.encoding['source']}. Next: `cogex gap`.", err=True)
+    say_done(given["workers"], "answers", tree.encoding["source"], "`cogex gap`")
 
 
 for _option in answer.params:

@@ -11,11 +11,13 @@ import click
 from cogex.commands import options
 from cogex.commands.data_options import DataFlags, data_options
 from cogex.commands.output import print_json
+from cogex.commands.worker_options import say_done, worker_options
 from cogex.schemas.options import Pooling
 
 if TYPE_CHECKING:
     from cogex.extract.checkpoint import Checkpoint
     from cogex.extract.preview import Preview
+    from cogex.schemas.workers import Workers
 
 
 @click.command()
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 @click.option("--block-size", type=int, help="How many questions are written together.")
 @click.option("--dry-run", is_flag=True, help="Show a prompt and the cost; load no weights.")
 @options.json_option
+@worker_options
 @data_options
 def extract(
     load: Callable[[], Checkpoint],
@@ -43,23 +46,25 @@ def extract(
     dry_run: bool,
     as_json: bool,
     data_flags: DataFlags,
+    workers: Workers,
     **settings: Any,
 ) -> None:
     """Store a model's hidden states for every (question, choice).
 
     MODEL is a hub name or a folder. DATA is a catalog name, a file or a folder. Run the same
-    command again to resume it.
+    command again to resume it, or leave DATA out to finish all the states that STORE has begun.
     """
     if as_json and not dry_run:
         raise click.UsageError("--json goes with --dry-run.")
     if not store and not dry_run:
         raise click.UsageError("Name the store to write with -o STORE.")
-    datasets, checkpoint = data_flags.read(data), load()
+    resuming = not (data or data_flags.given or dry_run)
+    datasets, checkpoint = [] if resuming else data_flags.read(data), load()
     if store and not dry_run:
         from cogex.extract.states import extract_states
 
-        source = extract_states(checkpoint, datasets, store, **settings).encoding["source"]
-        click.echo(f"The states are in {source}. Next: `cogex probe` or `cogex answer`.", err=True)
+        tree = extract_states(checkpoint, datasets or None, store, workers=workers, **settings)
+        say_done(workers, "states", tree.encoding["source"], "`cogex probe` or `cogex answer`")
         return
     from cogex.extract.preview import preview
     from cogex.schemas.settings import ExtractSettings

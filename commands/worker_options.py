@@ -3,13 +3,24 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cogex.commands.options import Command, stack
 
+if TYPE_CHECKING:
+    from cogex.schemas.workers import Workers
+
 _INTERRUPTED = 130
+
+
+def say_done(workers: "Workers", what: str, store: str, then: str) -> None:
+    message = f"The {what} are in {store}. Next: {then}."
+    if workers.part:
+        part = "{}/{}".format(*workers.part)
+        message = f"Part {part} of the {what} is in {store}. `cogex info` shows if all parts are."
+    click.echo(message, err=True)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from cogex.schemas.errors import SettingsError
 from cogex.schemas.options import Strategy
 from cogex.schemas.questions import Split
 from cogex.schemas.settings import AnswerSettings, Sampling
+from cogex.schemas.workers import Workers
 from cogex.store.files import Location
 from cogex.store.questions import stored_questions
 from cogex.store.reading import datasets, open_questions, open_store, states_settings
@@ -42,6 +43,7 @@ def answer(
     shorten: bool = False,
     split: Split | Literal["all"] | None = None,
     limit: int | None = None,
+    workers: Workers | None = None,
 ) -> xr.DataTree:
     """Ask a model a store's questions, store its raw replies, and return the open store.
 
@@ -66,6 +68,7 @@ def answer(
         shorten: cut the end off a passage that does not fit, instead of refusing it.
         split: which questions to ask. Default: the split that probes are scored on.
         limit: ask only a seeded sample of this many.
+        workers: who does the work: a cluster, or one part of a job array. Default: this process.
     """
     settings = AnswerSettings(
         strategy=strategy,
@@ -91,5 +94,5 @@ def answer(
     checkpoint = as_checkpoint(model, tokenizer)
     job = LikelihoodJob if strategy == "likelihood" else SpokenJob
     requests = [Request(d, settings, name, states_settings(store, d.name)) for d in sets]
-    run_jobs(checkpoint, store, [job(checkpoint, request) for request in requests])
+    run_jobs(checkpoint, store, [job(checkpoint, request) for request in requests], workers)
     return open_store(store)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,32 @@ class Proven:
     anatomy: Anatomy
     head: OutputHead
     record: ModelRecord
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a worker loads a checkpoint."""
+
+    #: The same only for one `Checkpoint`, since a folder's weights may be replaced.
+    token: str
+    name: str
+    revision: str | None
+    dtype: Dtype | None
+    device: str | None
+    device_map: bool
+    trust_remote_code: bool
+
+    def on(self, device: str) -> "Checkpoint":
+        checkpoint = Checkpoint(
+            self.name,
+            revision=self.revision,
+            dtype=self.dtype,
+            device=None if self.device_map else device,
+            trust_remote_code=self.trust_remote_code,
+        )
+        if self.device_map:
+            checkpoint.spread()
+        return checkpoint
 
 
 class Checkpoint:
@@ -75,7 +102,10 @@ class Checkpoint:
         self._tokenizer = tokenizer
         self._revision = revision
         self._dtype = dtype
-        self._device = _device(device)
+        self._device = find_device(device)
+        self._named_device = None if device == "auto" else device
+        self._spread = False
+        self._token = uuid.uuid4().hex
         self._trust = trust_remote_code
         self._proven: Proven | None = None
 
@@ -104,6 +134,24 @@ class Checkpoint:
         name = self._dtype or ("float32" if self._device.type == "cpu" else self.config.dtype)
         return getattr(torch, name) if isinstance(name, str) else name
 
+    def spread(self) -> None:
+        """Load the model over all the GPUs that this process sees."""
+        if self._named_device:
+            raise SettingsError("Give --device or --device-map, not both.")
+        if not self._spread and (self._given is not None or "_model" in vars(self)):
+            raise SettingsError("A model that is already loaded stays where it is: no device_map.")
+        self._spread = True
+
+    def recipe(self) -> Recipe:
+        if self._given is not None:
+            raise SettingsError(
+                "Workers load the model themselves. Save it with `save_pretrained`, and give its "
+                "folder."
+            )
+        name = str(Path(self.name).absolute()) if Path(self.name).is_dir() else self.name
+        how = (self._revision, self._dtype, self._named_device, self._spread, self._trust)
+        return Recipe(self._token, name, *how)
+
     @contextlib.contextmanager
     def running(self) -> Iterator[Proven]:
         """The proved model, set up for inference, and put back as it was afterwards."""
@@ -128,10 +176,11 @@ class Checkpoint:
     def _model(self) -> PreTrainedModel:
         if self._given is not None:
             return self._given
-        log.info(f"Loading {self.name} on {self._device}.")
-        model = loading.load_weights(
-            *self._base, self._trust, self.config, self.dtype, self._device
-        )
+        place = "auto" if self._spread else self._device
+        log.info(f"Loading {self.name} on {'all devices' if self._spread else place}.")
+        model = loading.load_weights(*self._base, self._trust, self.config, self.dtype, place)
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise ModelError(f"{self.name} does not fit on this machine's GPUs together. Use more.")
         if self._base[0] == self.name:
             return model
         return _unwrapped(loading.add_adapter(model, self.name, self._revision))
@@ -177,7 +226,7 @@ def as_checkpoint(
     return model
 
 
-def _device(name: str | None) -> torch.device:
+def find_device(name: str | None) -> torch.device:
     best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
         device = best if name in (None, "auto") else torch.device(str(name))

@@ -1,11 +1,13 @@
 """Run model work on a store, block by block: resume it, and write while the next block computes."""
 
+import contextlib
+import gc
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import cast
+from typing import TypeVar
 
 import torch
 from numpy.typing import ArrayLike
@@ -16,18 +18,22 @@ from cogex.extract.packing import largest_tree
 from cogex.extract.progress import Advance, tracked
 from cogex.extract.prompter import Prompter
 from cogex.extract.runners import Path, Runner
-from cogex.extract.selfcheck import Reach, choose_path, make_runner
+from cogex.extract.selfcheck import Reach, choose_path, is_out_of_memory, make_runner
 from cogex.extract.survey import Survey
 from cogex.schemas.errors import ModelError
-from cogex.schemas.layout import Table
+from cogex.schemas.layout import Attributes, Table
 from cogex.schemas.questions import QuestionSet
+from cogex.schemas.workers import Workers
 from cogex.store.blocks import Blocks
 from cogex.store.files import Location
 from cogex.store.head import write_head
+from cogex.store.places import open_writable
 from cogex.store.questions import write_questions
 from cogex.store.writing import StoreWriter, library_versions
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _FASTEST_FIRST: tuple[Path, ...] = ("tree", "batch", "single")
 
@@ -58,26 +64,118 @@ class Job(ABC):
         return Reach(longest, len(trunk) + largest_tree(pass_tokens, longest), trunk)
 
 
-def run_jobs(checkpoint: Checkpoint, store: Location, jobs: Sequence[Job]) -> None:
+def run_jobs(
+    checkpoint: Checkpoint, store: Location, jobs: Sequence[Job], workers: Workers | None = None
+) -> None:
     """Do what is missing. Whatever the store refuses, it refuses before any block is computed."""
+    workers = workers or Workers()
+    if workers.device_map:
+        checkpoint.spread()
+    if workers.devices or workers.scheduler:
+        from cogex.extract.cluster import run_on_cluster
+
+        run_on_cluster(checkpoint, store, jobs, workers)
+        return
+    open_writable(store)
+    with memory_explained(), checkpoint.running() as model:
+        bench = Workbench(model, store, jobs, workers.share)
+        bench.write_head()
+        for claim in bench.claims:
+            _fill(claim, workers.share)
+
+
+class Workbench:
+    """A running model that has joined some jobs' tables. Each process that works has one."""
+
+    def __init__(self, model: Proven, store: Location, jobs: Sequence[Job], share: slice) -> None:
+        for job in jobs:
+            _check_vocabulary(model, job)
+        tables = [job.table(model) for job in jobs]
+        self._model, self._share = model, share
+        self._writer = writer = StoreWriter(store, model.record)
+        for job in jobs:
+            write_questions(writer, job.data)
+        self.claims = [
+            Claim(writer, model.anatomy, *pair) for pair in zip(jobs, tables, strict=True)
+        ]
+
+    def write_head(self) -> None:
+        write_head(self._writer, self._model.head, self.claims[0].job.prompter.spell, self._share)
+
+
+class Claim:
+    """A job's table, and the way to run it: the recorded one, unless that fails here."""
+
+    def __init__(self, writer: StoreWriter, anatomy: Anatomy, job: Job, table: Table) -> None:
+        self.job, self._anatomy = job, anatomy
+        self._pass_tokens = default_pass_tokens(anatomy.width)
+        self._runner: Runner | None = None
+        path = self._fitted(lambda: choose_path(anatomy, job.reach(anatomy, self._pass_tokens)))
+        details = {
+            "path": path,
+            "pass_tokens": self._pass_tokens,
+            "device": anatomy.model.device.type,
+            "libraries": library_versions(),
+            "shortened": job.survey.shortened,
+        }
+        self.blocks = writer.table(table.model_copy(update={"details": table.details | details}))
+        recorded = self.blocks.table.details
+        self.path = next(p for p in _FASTEST_FIRST[::-1] if p in (path, recorded.get("path")))
+        size = recorded.get("pass_tokens")
+        self._usual = size if isinstance(size, int) and size > 0 else self._pass_tokens
+        self._pass_tokens = min(self._pass_tokens, self._usual)
+
+    def compute(self, block: int, advance: Advance) -> tuple[Mapping[str, ArrayLike], Attributes]:
+        """A block's values, and a note if they did not come from passes of the recorded size."""
+        shown = 0.0
+
+        def attempt() -> Mapping[str, ArrayLike]:
+            done = 0.0
+
+            def step(amount: float) -> None:  # A second attempt must not count its start again.
+                nonlocal done, shown
+                done += amount
+                advance(max(done - shown, 0))
+                shown = max(done, shown)
+
+            anatomy, size = self._anatomy, self._pass_tokens
+            if self._runner is None:
+                self._runner = make_runner(anatomy, self.path, size, self.job.reach(anatomy, size))
+            return self.job.compute(self._runner, self.blocks.table.span(block), step)
+
+        values = self._fitted(attempt)
+        return values, {"pass_tokens": self._pass_tokens} if self._pass_tokens < self._usual else {}
+
+    def _fitted(self, call: Callable[[], T]) -> T:
+        """Halve the pass until the call fits in the device's memory."""
+        while True:
+            try:
+                return call()
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self._pass_tokens == 1:
+                    raise
+            # Only outside the handler are the failed pass's tensors free.
+            self._pass_tokens //= 2
+            self._runner = None
+            gc.collect()
+            torch.cuda.empty_cache()
+            warn_of_shrinking(self._pass_tokens)
+
+
+def warn_of_shrinking(pass_tokens: int) -> None:
+    log.warning(f"The device ran out of memory. Going on with passes of {pass_tokens} tokens.")
+
+
+@contextlib.contextmanager
+def memory_explained() -> Iterator[None]:
     try:
-        with checkpoint.running() as model:
-            for job in jobs:
-                _check_vocabulary(model, job)
-            tables = [job.table(model) for job in jobs]
-            writer = StoreWriter(store, model.record)
-            for job in jobs:
-                write_questions(writer, job.data)
-            claims = [
-                _claim(writer, model.anatomy, *pair) for pair in zip(jobs, tables, strict=True)
-            ]
-            write_head(writer, model.head, jobs[0].prompter.spell)
-            for job, (blocks, path) in zip(jobs, claims, strict=True):
-                _fill(model.anatomy, job, blocks, path)
-    except torch.OutOfMemoryError as error:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise ModelError(
-            "The device ran out of memory. Finished blocks are kept: free it, or use a larger "
-            "one, and run the command again."
+            "The device has too little memory for even one prompt. Finished blocks are kept: free "
+            "it, use a larger one or --device-map auto, and run the command again."
         ) from error
 
 
@@ -90,44 +188,37 @@ def _check_vocabulary(model: Proven, job: Job) -> None:
         )
 
 
-def _claim(writer: StoreWriter, anatomy: Anatomy, job: Job, table: Table) -> tuple[Blocks, Path]:
-    """The job's table, and the way to run it: the recorded one, unless that fails its check."""
-    pass_tokens = default_pass_tokens(anatomy.width)
-    path = choose_path(anatomy, job.reach(anatomy, pass_tokens))
-    details = {
-        "path": path,
-        "pass_tokens": pass_tokens,
-        "device": anatomy.model.device.type,
-        "libraries": library_versions(),
-        "shortened": job.survey.shortened,
-    }
-    blocks = writer.table(table.model_copy(update={"details": {**table.details, **details}}))
-    recorded = cast(Path, blocks.table.details["path"])
-    return blocks, max(path, recorded, key=_FASTEST_FIRST.index)
+def to_do(job: Job, blocks: Blocks, share: slice) -> list[int]:
+    pending, count = blocks.pending(share), len(range(blocks.table.blocks)[share])
+    if len(pending) < count:
+        log.info(f"{job.description}: {count - len(pending)} of {count} blocks done.")
+    return pending
 
 
-def _fill(anatomy: Anatomy, job: Job, blocks: Blocks, path: Path) -> None:
-    table, pending = blocks.table, blocks.pending()
-    if len(pending) < table.blocks:
-        log.info(f"{job.description}: {table.blocks - len(pending)} of {table.blocks} blocks done.")
-    if not pending:
+def question_count(table: Table, blocks: Sequence[int]) -> int:
+    return sum(table.span(block).stop - table.span(block).start for block in blocks)
+
+
+def _fill(claim: Claim, share: slice) -> None:
+    job, blocks = claim.job, claim.blocks
+    if not (pending := to_do(job, blocks, share)):
         return
-    start = time.monotonic()
-    pass_tokens = cast(int, table.details["pass_tokens"])
-    runner = make_runner(anatomy, path, pass_tokens, job.reach(anatomy, pass_tokens))
-    questions = sum(table.span(block).stop - table.span(block).start for block in pending)
+    start, questions = time.monotonic(), question_count(blocks.table, pending)
     writing: Future[None] | None = None
     with ThreadPoolExecutor(1) as scribe, tracked(job.description, questions) as advance:
         for block in pending:
-            values = job.compute(runner, table.span(block), advance)
+            if blocks.is_done(block):  # By another run of the same command.
+                advance(question_count(blocks.table, [block]))
+                continue
+            values, note = claim.compute(block, advance)
             if writing:
                 writing.result()
-            writing = scribe.submit(blocks.write, block, values)
+            writing = scribe.submit(blocks.write, block, values, note)
             del values
-        assert writing is not None
-        writing.result()
+        if writing:
+            writing.result()
     seconds = time.monotonic() - start
-    log.info(f"{job.description}: {questions} questions in {seconds:.1f} s ({path} path).")
+    log.info(f"{job.description}: {questions} questions in {seconds:.1f} s ({claim.path} path).")
 
 
 def refuse_non_finite(what: str, dataset: str, question_id: str) -> ModelError:

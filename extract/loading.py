@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
@@ -142,15 +143,21 @@ def load_weights(
     trust_remote_code: bool,
     config: PreTrainedConfig,
     dtype: torch.dtype | None,
-    device: torch.device,
+    device: torch.device | str,
 ) -> PreTrainedModel:
-    """The model, in `dtype` or else the checkpoint's own."""
-    with explained(f"the weights of {name}", "Check that its files are whole, and fit in memory."):
+    """The model, in `dtype` or else the checkpoint's own, on a device or spread by "auto"."""
+    fix = "Check that its files are whole and fit in memory; --device-map auto uses several GPUs."
+    with explained(f"the weights of {name}", fix):
         if _is_baichuan(name, revision):
             model, report = baichuan.load_model(
                 lambda file: find_file(name, file, revision), config, dtype or config.dtype
             )
-            model.to(device)
+            if device == "auto":
+                whole = list(model._no_split_modules or ())
+                places = accelerate.infer_auto_device_map(model, no_split_module_classes=whole)
+                accelerate.dispatch_model(model, places)
+            else:
+                model.to(device)
         else:
             loader: Any = AutoModelForCausalLM
             model, report = loader.from_pretrained(

@@ -73,6 +73,8 @@ def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
         try:
             errors = relative_errors(_states(anatomy, *pack()), expected).amax(1)
         except Exception as failure:  # Architectures refuse a tree in every possible way.
+            if is_out_of_memory(failure):
+                raise
             log.debug("A way of packing prompts failed its check.", exc_info=True)
             return f"it raised {type(failure).__name__}"
         worst = float(errors.max())
@@ -88,6 +90,11 @@ def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
     how = "plain batches" if path == "batch" else "one prompt at a time"
     log.info(f"This model fails the prefix-tree check ({fault}), so it runs slower, on {how}.")
     return path
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """MPS, and some CUDA calls, say so only in a plain error's text."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def make_runner(anatomy: Anatomy, path: Path, pass_tokens: int, reach: Reach) -> Runner:

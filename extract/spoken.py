@@ -12,7 +12,7 @@ from cogex.extract.anatomy import Anatomy, find_limits
 from cogex.extract.asking import AskingJob, Request
 from cogex.extract.checkpoint import Checkpoint, Proven
 from cogex.extract.decoding import Decoder, Reply
-from cogex.extract.jobs import refuse_non_finite
+from cogex.extract.jobs import default_pass_tokens, refuse_non_finite
 from cogex.extract.packing import Tokens
 from cogex.extract.progress import Advance
 from cogex.extract.prompter import Prompter
@@ -86,7 +86,7 @@ class SpokenJob(AskingJob):
     def reach(self, anatomy: Anatomy, pass_tokens: int) -> Reach:
         depth = self.survey.longest + self.settings.reply_tokens
         depth = min(depth, self.context or depth)
-        return Reach(depth, max(_batch_limits(anatomy)[1], depth), self.survey.trunk)
+        return Reach(depth, max(_batch_limits(anatomy, pass_tokens)[1], depth), self.survey.trunk)
 
     def table(self, model: Proven) -> Table:
         settings, layers = self.settings, self._layers(model.anatomy)
@@ -139,7 +139,8 @@ class SpokenJob(AskingJob):
                 replies.append(self._reply(questions[row], variant, number, prompt, stops))
 
         extent = self.reach(anatomy, runner.pass_tokens).extent
-        decoder = Decoder(runner, self.settings.sampling, layers, _batch_limits(anatomy)[0], extent)
+        batch = _batch_limits(anatomy, runner.pass_tokens)[0]
+        decoder = Decoder(runner, self.settings.sampling, layers, batch, extent)
         for members, reading in decoder.run(replies):
             assert reading.logits is not None
             labels = reading.logits[:, torch.from_numpy(self.label_tokens)].cpu().numpy()
@@ -189,15 +190,17 @@ class SpokenJob(AskingJob):
         return None
 
 
-def _batch_limits(anatomy: Anatomy) -> tuple[int, int]:
-    """The most replies in a batch, and the most nodes in its tree.
+def _batch_limits(anatomy: Anatomy, pass_tokens: int) -> tuple[int, int]:
+    """The most replies in a batch, and the most nodes in its tree. Both shrink with the pass.
 
     On a CPU the tree's attention soon outweighs what a larger batch saves. On CUDA the limit is
     memory: the float32 keys and values of the check take at most a quarter of the card.
     """
     device = anatomy.model.device
-    if device.type != "cuda":
-        return 32, 4096
-    node_bytes = 2 * 4 * len(anatomy.blocks) * anatomy.width
-    nodes = torch.cuda.get_device_properties(device).total_memory // 4 // node_bytes
-    return 256, min(nodes, 16384)
+    replies, nodes = 32, 4096
+    if device.type == "cuda":
+        node_bytes = 2 * 4 * len(anatomy.blocks) * anatomy.width
+        memory = torch.cuda.get_device_properties(device).total_memory
+        replies, nodes = 256, min(memory // 4 // node_bytes, 16384)
+    usual = default_pass_tokens(anatomy.width)
+    return max(replies * pass_tokens // usual, 1), nodes * pass_tokens // usual

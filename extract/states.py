@@ -24,8 +24,10 @@ from cogex.schemas.layout import MAX_CHUNK_VALUES, Column, Table, check_name
 from cogex.schemas.options import Pooling
 from cogex.schemas.questions import Question, QuestionSet
 from cogex.schemas.settings import ExtractSettings
+from cogex.schemas.workers import Workers
 from cogex.store.files import Location
-from cogex.store.reading import open_store
+from cogex.store.questions import stored_questions
+from cogex.store.reading import open_questions, open_store, states_tables
 
 Data = Name | QuestionSet
 
@@ -35,7 +37,7 @@ _LARGEST_BLOCK = 128  # An interrupted run loses at most this many questions.
 
 def extract_states(
     model: Name | torch.nn.Module | Checkpoint,
-    data: Data | Sequence[Data],
+    data: Data | Sequence[Data] | None,
     store: Location,
     *,
     tokenizer: Name | PreTrainedTokenizerBase | None = None,
@@ -45,6 +47,7 @@ def extract_states(
     pooling: Pooling = "last",
     shorten: bool = False,
     block_size: int | None = None,
+    workers: Workers | None = None,
 ) -> xr.DataTree:
     """Store a model's hidden states for every (question, choice), and return the open store.
 
@@ -54,6 +57,7 @@ def extract_states(
     Args:
         model: a hub name, a folder, a `Checkpoint`, or a model in memory, which is left as it was.
         data: one or more datasets: catalog names, files, folders, or `read_questions` results.
+            None finishes and mends the store's own states, with their recorded settings.
         store: where to write.
         tokenizer: for a model in memory, or a folder that has none.
         template: text with {question}, {choice} and perhaps {context}. Default: Template A.
@@ -62,6 +66,7 @@ def extract_states(
         pooling: read the prompt's "last" token, or the "mean" over the choice's tokens.
         shorten: cut the end off a passage that does not fit, instead of refusing it.
         block_size: how many questions are written together.
+        workers: who does the work: a cluster, or one part of a job array. Default: this process.
     """
     settings = ExtractSettings(
         template=template,
@@ -72,8 +77,27 @@ def extract_states(
         block_size=block_size,
     )
     checkpoint = as_checkpoint(model, tokenizer)
-    run_jobs(checkpoint, store, [StatesJob(checkpoint, d, settings) for d in as_datasets(data)])
+    if data is None and settings != ExtractSettings():
+        raise SettingsError("Without DATA, the store's own settings are used. Give no others.")
+    wanted = _begun(store) if data is None else [(d, settings) for d in as_datasets(data)]
+    run_jobs(checkpoint, store, [StatesJob(checkpoint, *pair) for pair in wanted], workers)
     return open_store(store)
+
+
+def _begun(store: Location) -> list[tuple[QuestionSet, ExtractSettings]]:
+    """The questions and settings of each dataset that has states."""
+    begun = []
+    for table in states_tables(store):
+        settings = ExtractSettings(
+            **{key: table.settings.get(key) for key in ("template", "chat", "pooling")},
+            layers=table.layers,
+            shorten=bool(table.details.get("shortened")),
+            block_size=table.block_size,
+        )
+        begun.append((stored_questions(open_questions(store).children[table.group]), settings))
+    if not begun:
+        raise SettingsError("Give DATA: a catalog name, a file or a folder. No states are begun.")
+    return begun
 
 
 def as_datasets(data: Data | Sequence[Data]) -> list[QuestionSet]:

@@ -1,5 +1,6 @@
 """Open a store as lazy, digest-checked xarray data."""
 
+import contextlib
 import functools
 import uuid
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 import xarray as xr
 
 from cogex.schemas.errors import DamagedStoreError, StoreError
-from cogex.schemas.layout import ANSWERS, HEAD, Attributes, Table
+from cogex.schemas.layout import ANSWERS, HEAD, Attributes, RootRecord, Table
 from cogex.store import chunks, records
 from cogex.store.blocks import Blocks
 from cogex.store.files import Files, LocalFiles, Location
@@ -32,12 +33,16 @@ def open_store(path: Location, *, cache: Location | None = None) -> xr.DataTree:
         cache: a folder that keeps the chunks fetched from a URL. Default: $COGEX_CACHE, or none.
     """
     files, folder = open_files(path), cache_folder(path, cache)
-    return _open(files, "_digest", LocalFiles(folder) if folder and files.remote else None)
+    kept = LocalFiles(folder) if folder and files.remote else None
+    return _open(files, records.read_root(files), "_digest", kept)
 
 
 def open_questions(path: Location) -> xr.DataTree:
     """Only a store's questions, so that damage elsewhere does not stop the work that mends it."""
-    return _open(open_files(path), "/questions_digest")
+    files, root = open_files(path), None
+    with contextlib.suppress(DamagedStoreError):
+        root = records.read_root(files)
+    return _open(files, root, "/questions_digest")
 
 
 def states_settings(path: Location, dataset: str) -> Attributes:
@@ -46,13 +51,20 @@ def states_settings(path: Location, dataset: str) -> Attributes:
     return records.read_table(files, table).settings if records.has_table(files, table) else {}
 
 
-def _open(files: Files, suffix: str, cache: Files | None = None) -> xr.DataTree:
-    root = records.read_root(files)
-    attrs = root.model_dump(mode="json", include={"format_version", "model"})
-    if root.copies:
-        attrs["copies"] = [copy.model_dump(mode="json") for copy in root.copies]
+def states_tables(path: Location) -> list[Table]:
+    """The records of all of a store's states; none if there is no store yet."""
+    files = open_files(path)
+    paths = records.table_paths(files) if files.children("") else []
+    return [records.read_table(files, p) for p in paths if p.endswith("/states_digest")]
+
+
+def _open(
+    files: Files, root: RootRecord | None, suffix: str, cache: Files | None = None
+) -> xr.DataTree:
+    described = root.model_dump(mode="json", exclude={"libraries"}) if root else {}
+    attrs = {key: value for key, value in described.items() if value}
     paths = [path for path in records.table_paths(files) if path.endswith(suffix)]
-    tables = [records.read_table(files, path, root.model) for path in paths]
+    tables = [records.read_table(files, path, root.model if root else None) for path in paths]
     check_fit(files, tables)
     groups = {"/": xr.Dataset(attrs=attrs)}
     try:

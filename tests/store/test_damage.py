@@ -138,7 +138,7 @@ def test_plain_xarray_would_have_been_wrong(store):
 def test_a_changed_setting_is_noticed(store):
     record = store / "head/head_digest/zarr.json"
     record.write_text(record.read_text().replace('"scale": 1.0', '"scale": 2.0'))
-    with pytest.raises(DamagedStoreError, match="head/head_digest/zarr.json is not what was"):
+    with pytest.raises(DamagedStoreError, match=r"head/head_digest/zarr.json is not what was"):
         stored_head(cogex.open_store(store))
 
 
@@ -159,7 +159,7 @@ def test_a_lost_root_does_not_let_another_model_in(store):
 def test_a_lost_record_shows_without_the_index(store):
     for key in ("index/zarr.json", "toy/answers/zero-shot/answers_digest/zarr.json"):
         (store / key).unlink()
-    with pytest.raises(DamagedStoreError, match="answers_digest/zarr.json is missing"):
+    with pytest.raises(DamagedStoreError, match=r"answers_digest/zarr.json is missing"):
         cogex.open_store(store)
 
 

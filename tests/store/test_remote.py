@@ -137,7 +137,7 @@ def test_a_server_that_ignores_ranges_gives_right_values_and_one_warning(store, 
 
 def test_without_a_listing_a_lost_index_is_an_error(web, store):
     (store / "index/zarr.json").unlink()
-    with pytest.raises(DamagedStoreError, match="index/zarr.json is missing"):
+    with pytest.raises(DamagedStoreError, match=r"index/zarr.json is missing"):
         cogex.open_store(f"{web.url}/{store.name}")
 
 

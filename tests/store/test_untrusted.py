@@ -116,7 +116,7 @@ def test_links_lead_neither_readers_nor_writers_outside(store, tmp_path):
     (store / "toy/states_digest/c/0/0").unlink()
     before = planted.snapshot(outside)
     for call in (cogex.probe, stored.write):
-        with pytest.raises(StoreError, match="leads outside the store|is unfinished"):
+        with pytest.raises(StoreError, match=r"leads outside the store|is unfinished"):
             call(store)
     with pytest.raises(StoreError, match="leads outside the store"):
         cogex.open_store(store)["toy"]["hidden"][:, 8:].compute()

@@ -1,0 +1,297 @@
+"""Hand blocks to a Dask cluster's workers, which may join and die while the work goes on.
+
+Dask would spread tasks over every worker process. Here each GPU gets one worker, which alone
+loads the model and is sent blocks, so the sending is done by hand.
+"""
+
+import contextlib
+import logging
+import os
+import time
+import uuid
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle  # type: ignore[import-untyped]
+import dask.config
+import torch
+
+from cogex.extract import worker
+from cogex.extract.checkpoint import Checkpoint, Recipe, find_device
+from cogex.extract.jobs import Job, question_count, to_do, warn_of_shrinking
+from cogex.extract.progress import Advance, tracked
+from cogex.schemas.errors import CogexError, ModelError, SettingsError, StoreError, require_extra
+from cogex.schemas.layout import Table
+from cogex.schemas.workers import Workers
+from cogex.store import records
+from cogex.store.blocks import Blocks
+from cogex.store.files import Location
+from cogex.store.places import absolute, open_writable
+from cogex.store.summary import written
+
+log = logging.getLogger(__name__)
+
+#: A job's number and a block's, or None for the output head.
+Item = tuple[int, int] | None
+
+_POLL_SECONDS = 0.5
+_UNSHARED = "Give a store that all machines share: a network folder, or s3://."
+
+
+@dataclass
+class _Crew:
+    client: Any
+    #: The devices of a cluster that was started here.
+    devices: tuple[str, ...]
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    #: For each worker that has a model: the GPUs that it takes, and the device that it loads on.
+    seats: dict[str, tuple[set[str], str]] = field(default_factory=dict)
+
+    def submit(self, address: str, task: Callable[..., object], *arguments: object) -> Any:
+        key = f"cogex-{task.__name__}-{uuid.uuid4().hex}"
+        return self.client.submit(worker.attempt, task, *arguments, key=key, workers=[address])
+
+
+_crews: dict[tuple[object, ...], _Crew] = {}
+
+
+@contextlib.contextmanager
+def keep_workers(workers: Workers) -> Iterator[None]:
+    """Keep a cluster, and each worker's loaded model, from one call to the next.
+
+    with keep_workers(workers):
+        extract_states(checkpoint, data, store, workers=workers)
+        answer(checkpoint, store, workers=workers)
+    """
+    key = (workers.devices, workers.scheduler)
+    if key in _crews or not any(key):
+        yield
+        return
+    require_extra("cluster", "distributed")
+    with _joined(workers.scheduler) if workers.scheduler else _started(workers.devices) as crew:
+        _crews[key] = crew
+        try:
+            yield
+        finally:
+            del _crews[key]
+
+
+def run_on_cluster(
+    checkpoint: Checkpoint, store: Location, jobs: Sequence[Job], workers: Workers
+) -> None:
+    recipe = checkpoint.recipe()
+    if workers.devices and recipe.device:
+        raise SettingsError("Give --device or --devices, not both.")
+    open_writable(store)
+    order = worker.Order(recipe, absolute(store), jobs, workers.share)
+    # Each worker is sent the questions and the tokenizer, once.
+    large = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
+    with keep_workers(workers), dask.config.set(large):
+        _Run(_crews[workers.devices, workers.scheduler], order).finish()
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[_Crew]:
+    import distributed
+
+    where = {"scheduler_file" if Path(address).is_file() else "address": address}
+    try:
+        client = distributed.Client(**where, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise SettingsError(
+            f"Cannot reach a Dask scheduler at {address}: {error}. Check --scheduler."
+        ) from error
+    crew = _Crew(client, ())
+    with client:
+        try:
+            yield crew
+        finally:
+            if client.status == "running":
+                freed = [crew.submit(seat, worker.release, crew.name) for seat in crew.seats]
+                with contextlib.suppress(Exception):  # A busy worker frees its model afterwards.
+                    distributed.fire_and_forget(freed)  # type: ignore[no-untyped-call]
+                    distributed.wait(freed, timeout=5)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def _started(devices: tuple[str, ...]) -> Iterator[_Crew]:
+    import distributed
+
+    if devices == ("all",):
+        devices = tuple(worker.accelerators().values())
+        if not devices:
+            raise SettingsError("--devices all finds no GPU here. Leave it out, or give cpu,cpu.")
+    for device in devices:
+        find_device(device)
+    threads = max(torch.get_num_threads() // len(devices), 1)
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
+    shares = dict.fromkeys(names, os.environ.get("OMP_NUM_THREADS", threads))
+    environment = dict(os.environ)
+    try:
+        with (
+            dask.config.set({"distributed.nanny.pre-spawn-environ": shares}),
+            distributed.LocalCluster(  # type: ignore[no-untyped-call]
+                n_workers=len(devices),
+                threads_per_worker=2,
+                memory_limit=0,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                silence_logs=logging.CRITICAL,
+            ) as cluster,
+            distributed.Client(cluster, set_as_default=False) as client,  # type: ignore[no-untyped-call]
+        ):
+            yield _Crew(client, devices)
+    finally:
+        for name in {*names, "PYTHONHASHSEED"}.difference(environment):  # Dask sets them here too.
+            os.environ.pop(name, None)
+
+
+@dataclass
+class _Hand:
+    """A worker. It says which GPUs it sees, gets a seat if one is free, loads, and takes items."""
+
+    asking: Any = None
+    gpus: dict[str, str] | None = None
+    loading: Any = None
+    ready: bool = False
+    items: dict[Any, Item] = field(default_factory=dict)
+
+    @property
+    def futures(self) -> list[Any]:
+        return [future for future in (self.asking, self.loading, *self.items) if future]
+
+
+class _Run:
+    def __init__(self, crew: _Crew, order: worker.Order) -> None:
+        self.crew, self.order = crew, order
+        self.ticket = uuid.uuid4().hex
+        self.packed = zlib.compress(cloudpickle.dumps(order), 1)
+        self.hands: dict[str, _Hand] = {}
+        self.tables: list[Blocks] = []
+        self.todo: deque[Item] = deque()
+        self.advance: Advance = lambda _: None
+        self.stack = contextlib.ExitStack()
+        self.deaths = self.most_workers = self.questions = 0
+        self.shrunk = False
+
+    def finish(self) -> None:
+        import distributed
+
+        start, waiting = time.monotonic(), False
+        with self.stack:
+            self.stack.callback(self._cancel)
+            while not self.tables or self.todo or any(h.items for h in self.hands.values()):
+                self._muster()
+                if not self.hands and not waiting:
+                    log.info("Waiting for workers to join the cluster.")
+                waiting = not self.hands
+                for address, hand in self.hands.items():
+                    self._direct(address, hand)
+                if futures := [f for hand in self.hands.values() for f in hand.futures]:
+                    with contextlib.suppress(TimeoutError, distributed.CancelledError):
+                        distributed.wait(futures, _POLL_SECONDS, "FIRST_COMPLETED")  # type: ignore[no-untyped-call]
+                elif self.todo or not self.tables:
+                    time.sleep(_POLL_SECONDS)
+        for blocks in self.tables:
+            if not all(written(blocks)[self.order.share]):
+                raise StoreError(f"A worker's blocks are not in {blocks.files.name}. {_UNSHARED}")
+        seconds, used = time.monotonic() - start, sum(h.ready for h in self.hands.values())
+        log.info(f"{self.questions} questions in {seconds:.1f} s, with {used} workers at the end.")
+
+    def _cancel(self) -> None:
+        for future in (future for hand in self.hands.values() for future in hand.futures):
+            future.release()
+
+    def _muster(self) -> None:
+        """Take in new workers, and take back the items of those that have gone."""
+        try:
+            alive = self.crew.client.nthreads()
+        except Exception as error:  # A lost connection shows in several ways.
+            raise ModelError(
+                "The Dask scheduler has gone. Finished blocks are kept: run the command again."
+            ) from error
+        for address in {*self.hands, *self.crew.seats}.difference(alive):
+            hand = self.hands.pop(address, _Hand())
+            self.todo.extend(hand.items.values())
+            for future in hand.futures:
+                future.release()
+            self.crew.seats.pop(address, None)
+            if hand.futures:
+                self.deaths += 1
+                log.warning(f"The worker at {address} has gone. Others will do its blocks.")
+        self.most_workers = max(self.most_workers, len(alive))
+        if self.deaths > 2 * self.most_workers:
+            raise ModelError(
+                f"Workers died {self.deaths} times with no block finished, most likely for lack of "
+                "memory. Finished blocks are kept: give each worker more, and run this again."
+            )
+        for address in sorted(set(alive).difference(self.hands)):
+            self.hands[address] = hand = _Hand()
+            if self.crew.devices:
+                hand.gpus = {str(i): device for i, device in enumerate(self.crew.devices)}
+            else:
+                hand.asking = self.crew.submit(address, worker.accelerators)
+
+    def _direct(self, address: str, hand: _Hand) -> None:
+        crew = self.crew
+        if hand.asking and hand.asking.done():
+            hand.gpus, hand.asking = _result(hand.asking), None
+        if hand.loading and hand.loading.done():
+            claims, hand.loading, hand.ready = _result(hand.loading), None, True
+            if not self.tables:
+                self._plan(claims)
+        elif hand.gpus is not None and not hand.loading and not hand.ready:
+            taken = {gpu for gpus, _ in crew.seats.values() for gpu in gpus}
+            if seat := crew.seats.get(address) or free_seat(hand.gpus, taken, self.order.recipe):
+                crew.seats[address] = seat
+                arguments = (crew.name, self.ticket, self.packed, seat[1])
+                hand.loading = crew.submit(address, worker.prepare, *arguments)
+        for future in [future for future in hand.items if future.done()]:
+            note, item, self.deaths = _result(future), hand.items.pop(future), 0
+            if item:
+                self.advance(question_count(self.tables[item[0]].table, [item[1]]))
+            if note and not self.shrunk:
+                self.shrunk = True
+                warn_of_shrinking(note["pass_tokens"])
+        # A second item keeps the GPU busy while the first is written, if there is plenty to do.
+        while hand.ready and self.todo and len(hand.items) < 1 + (len(self.todo) > len(crew.seats)):
+            item = self.todo.popleft()
+            task = worker.write_block if item else worker.write_head
+            hand.items[crew.submit(address, task, self.ticket, *item or ())] = item
+
+    def _plan(self, claims: list[tuple[Table, str]]) -> None:
+        files = open_writable(self.order.store)
+        self.todo.append(None)
+        for number, (job, (table, path)) in enumerate(zip(self.order.jobs, claims, strict=True)):
+            if not records.has_table(files, table.path):
+                raise StoreError(
+                    f"This machine does not see the workers' {files.name}. {_UNSHARED}"
+                )
+            self.tables.append(Blocks(files, table))
+            pending = to_do(job, self.tables[-1], self.order.share)
+            self.todo.extend((number, block) for block in pending)
+            self.questions += question_count(table, pending)
+            log.info(f"{job.description}: {len(pending)} blocks for the workers ({path} path).")
+        if self.questions:
+            self.advance = self.stack.enter_context(tracked("All workers", self.questions))
+
+
+def free_seat(gpus: dict[str, str], taken: set[str], recipe: Recipe) -> tuple[set[str], str] | None:
+    """The GPUs that a worker may take and the device to load on, or None if others have them."""
+    if recipe.device == "cpu" or not gpus:
+        return set(), "cpu" if recipe.device is None else recipe.device
+    if recipe.device_map:
+        return None if taken.intersection(gpus) else (set(gpus), next(iter(gpus.values())))
+    return next((({gpu}, device) for gpu, device in gpus.items() if gpu not in taken), None)
+
+
+def _result(future: Any) -> Any:
+    result = future.result()
+    if isinstance(result, CogexError):
+        raise result
+    return result
