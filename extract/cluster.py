@@ -112,9 +112,9 @@ def _joined(address: str) -> Iterator[_Crew]:
         finally:
             if client.status == "running":
                 freed = [crew.submit(seat, worker.release, crew.name) for seat in crew.seats]
-                with contextlib.suppress(Exception):  # A busy worker frees its model afterwards.
-                    distributed.fire_and_forget(freed)  # type: ignore[no-untyped-call]
-                    distributed.wait(freed, timeout=5)  # type: ignore[no-untyped-call]
+                distributed.fire_and_forget(freed)  # type: ignore[no-untyped-call]
+                for future in freed:  # A busy worker frees its model afterwards.
+                    _wait([future], _POLL_SECONDS * 10)
 
 
 @contextlib.contextmanager
@@ -180,8 +180,6 @@ class _Run:
         self.shrunk = False
 
     def finish(self) -> None:
-        import distributed
-
         start, waiting = time.monotonic(), False
         with self.stack:
             self.stack.callback(self._cancel)
@@ -192,11 +190,9 @@ class _Run:
                 waiting = not self.hands
                 for address, hand in self.hands.items():
                     self._direct(address, hand)
-                if futures := [f for hand in self.hands.values() for f in hand.futures]:
-                    with contextlib.suppress(TimeoutError, distributed.CancelledError):
-                        distributed.wait(futures, _POLL_SECONDS, "FIRST_COMPLETED")  # type: ignore[no-untyped-call]
-                elif self.todo or not self.tables:
-                    time.sleep(_POLL_SECONDS)
+                futures = [future for hand in self.hands.values() for future in hand.futures]
+                if futures or self.todo or not self.tables:
+                    _wait(futures, _POLL_SECONDS)
         for blocks in self.tables:
             if not all(written(blocks)[self.order.share]):
                 raise StoreError(f"A worker's blocks are not in {blocks.files.name}. {_UNSHARED}")
@@ -239,20 +235,20 @@ class _Run:
 
     def _direct(self, address: str, hand: _Hand) -> None:
         crew = self.crew
-        if hand.asking and hand.asking.done():
-            hand.gpus, hand.asking = _result(hand.asking), None
-        if hand.loading and hand.loading.done():
-            claims, hand.loading, hand.ready = _result(hand.loading), None, True
+        for gpus in _result(hand.asking):
+            hand.gpus, hand.asking = gpus, None
+        for claims in _result(hand.loading):
+            hand.loading, hand.ready = None, True
             if not self.tables:
                 self._plan(claims)
-        elif hand.gpus is not None and not hand.loading and not hand.ready:
+        if hand.gpus is not None and not hand.loading and not hand.ready:
             taken = {gpu for gpus, _ in crew.seats.values() for gpu in gpus}
             if seat := crew.seats.get(address) or free_seat(hand.gpus, taken, self.order.recipe):
                 crew.seats[address] = seat
                 arguments = (crew.name, self.ticket, self.packed, seat[1])
                 hand.loading = crew.submit(address, worker.prepare, *arguments)
-        for future in [future for future in hand.items if future.done()]:
-            note, item, self.deaths = _result(future), hand.items.pop(future), 0
+        for future, note in [(f, note) for f in hand.items for note in _result(f)]:
+            item, self.deaths = hand.items.pop(future), 0
             if item:
                 self.advance(question_count(self.tables[item[0]].table, [item[1]]))
             if note and not self.shrunk:
@@ -290,8 +286,30 @@ def free_seat(gpus: dict[str, str], taken: set[str], recipe: Recipe) -> tuple[se
     return next((({gpu}, device) for gpu, device in gpus.items() if gpu not in taken), None)
 
 
-def _result(future: Any) -> Any:
-    result = future.result()
+def _wait(futures: list[Any], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        time.sleep(0.01)
+        if any(future.done() for future in futures):
+            return
+
+
+def _result(future: Any) -> list[Any]:
+    """A task's one result, or none if it is not done or was lost with its worker."""
+    from distributed import KilledWorker
+
+    if future is None or not future.done():
+        return []
+    try:
+        result = future.result(_POLL_SECONDS * 20)
+    except Exception as error:
+        ours = isinstance(error, TimeoutError) and future.status != "error"
+        if ours or isinstance(error, KilledWorker):
+            return []
+        raise ModelError(
+            f"A task failed on the cluster: {error!r}. Finished blocks are kept. Check the "
+            "worker's log, and that it has the same cogex, then run the command again."
+        ) from error
     if isinstance(result, CogexError):
         raise result
-    return result
+    return [result]
