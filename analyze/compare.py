@@ -164,7 +164,7 @@ def _capabilities(
     """What each checkpoint knows, how that differs from its neighbour's, and what it says."""
     probed = {label: member for label, member in members.items() if "hidden" in member.node}
     try:
-        roles = resolve_roles(shared, score_on) if probed else None
+        roles = resolve_roles(shared, score_on) if probed and probing.methods else None
         score = roles.score if roles else labelled_splits(shared)[scored_split(shared, score_on)]
         chance = Labels.of([shared.questions[i] for i in score]).chance.mean()
     except QuestionsError as error:
@@ -180,7 +180,7 @@ def _capabilities(
     knows = {
         label: probing.run(member.node, member.data, member.roles(roles), known[label])
         for label, member in probed.items()
-        if roles and probing.methods
+        if roles
     }
     cluster = np.array(clusters(shared.questions))[score]
     changes = {}

@@ -9,9 +9,9 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.ndimage import median_filter
 
+from cogex.analyze.fitting import Recipe
 from cogex.analyze.knowledge import probe_dataset
 from cogex.questions.roles import Roles
-from cogex.schemas.errors import SettingsError
 from cogex.schemas.questions import QuestionSet
 
 TOLERANCE = 0.05
@@ -25,7 +25,7 @@ class Probing:
     seed: int
     backend: str
     scheduler: str | None
-    memory: int | str
+    memory: int
 
     @classmethod
     def of(
@@ -36,10 +36,9 @@ class Probing:
         scheduler: str | None,
         memory: int | str,
     ) -> "Probing":
-        if seed < 0:
-            raise SettingsError("--seed cannot be negative.")
-        names = [method] if isinstance(method, str) else method
-        return cls(tuple(dict.fromkeys(names)), seed, backend, scheduler, memory)
+        names = tuple(dict.fromkeys([method] if isinstance(method, str) else method))
+        checked = Recipe.of(names or "pca", None, seed, backend, scheduler, memory)
+        return cls(names, seed, backend, scheduler, checked.memory)
 
     def run(
         self, node: xr.DataTree, data: QuestionSet, roles: Roles, known: xr.DataTree | None
@@ -51,7 +50,7 @@ class Probing:
                 "by_layer" in old
                 and (old.attrs["roles"], old.attrs["seed"]) == (roles.description, self.seed)
                 and set(self.methods) <= set(old["probe"].values)
-                and np.array_equal(old["layer"].values, node["layer"].values)
+                and np.array_equal(old["layer"].values, node.dataset["layer"].values)
                 and old["question"].values.tolist() == [data.questions[i].id for i in roles.score]
             ):
                 return old.sel(probe=list(self.methods))

@@ -76,6 +76,7 @@ def _trials(name: str, run: xr.Dataset, data: QuestionSet, seed: int) -> list[xr
                 "guess": labels.chance.mean(),
                 "whole_accuracy": credit[:, 0].mean(),
                 "whole_interval": ("bound", list(accuracy_interval(credit[:, 0], cluster, seed))),
+                "whole_commonest_pick": np.bincount(whole_pick + 1)[1:].max(initial=0) / len(rows),
                 "ablated_accuracy": credit[:, t].mean(),
                 "change": (credit[:, t] - credit[:, 0]).mean(),
                 "change_interval": (

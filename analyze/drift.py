@@ -19,12 +19,13 @@ def head_drift(
     question, choice = sample_pairs([len(q.choices) for q in shared.questions], sample, seed)
     results = {}
     for group in _alike(shared.name, members, notes):
-        trees, reference = [members[name].node.root for name in group], 0.0
+        trees = [members[name].node.root for name in group]
+        reference = np.zeros((len(question), trees[0].attrs["model"]["width"]))
         for name, tree in zip(group, trees, strict=True):
             last = members[name].node.to_dataset()["hidden"].data[-1]
             states = sampled_states(last, np.take(members[name].rows, question), choice)
-            reference = reference + head_rows(tree, slice(1)).norm(states).astype(np.float64)
-        divergence = head_divergence(trees, np.asarray(reference) / len(group))
+            reference += head_rows(tree, slice(1)).norm(states)
+        divergence = head_divergence(trees, (reference / len(group)).astype(np.float32))
         for before, name, values in zip(group, group[1:], divergence, strict=False):
             results[name] = xr.Dataset(
                 {"head_kl": values.mean(), "head_kl_from": before, "head_prompts": len(values)}
@@ -39,10 +40,10 @@ def _alike(dataset: str, members: Mapping[str, Member], notes: Notes) -> list[li
         node, model = member.node, member.node.root.attrs["model"]
         if HEAD not in node.root:
             notes.add(f"{name} has no output head, so it is left out of head drift.")
-        elif "hidden" not in node or node["layer"].values[-1] != model["blocks"]:
+        elif "hidden" not in node or model["blocks"] not in node.dataset["layer"]:
             notes.add(f"{dataset}: {name} lacks its last layer, so it is left out of head drift.")
         else:
-            texts = node.root[HEAD]["token_text"].values.tolist()
+            texts = node.root.children[HEAD].dataset["token_text"].values.tolist()
             groups.setdefault((model["width"], len(texts), fingerprint(texts)), []).append(name)
     ranked = sorted(groups, key=lambda key: -len(groups[key]))
     for key in ranked[1:]:

@@ -11,21 +11,22 @@ from cogex.analyze.sampled import sample_pairs, sampled_states
 from cogex.analyze.scheduling import run_by_layer
 from cogex.analyze.scoring import Array
 
-#: The most states, of all layers, that one task holds; and that it holds in float64.
-_TASK_BYTES = 2**28
+#: The most values that a task holds in float64.
 _STEP_VALUES = 2**21
 #: Cosines this near to 1 differ from it by rounding alone.
 _ROUNDING = 1e-13
 
 
 def geometry(
-    hidden: xr.DataArray, counts: Array, sample: int, seed: int, scheduler: str | None
+    hidden: xr.DataArray, counts: Array, sample: int, seed: int, scheduler: str | None, memory: int
 ) -> xr.Dataset:
     """Each layer's norm; and each pair's cosine, angular distance and linear CKA."""
+    # The allocator keeps much of what threads free, here and in any probing before.
+    run = functools.partial(run_by_layer, scheduler=scheduler, memory=memory // 2)
     question, choice = sample_pairs(counts, sample, seed)
     states, (layers, _, choices, width) = hidden.data, hidden.shape
     edges, row_bytes = np.cumsum([0, *states.chunks[1]]), 4 * layers * choices * width
-    step = min(max(_TASK_BYTES // row_bytes, 1), edges[1])
+    step = min(max(memory // 3 // row_bytes, 1), edges[1])
     chunk_bytes = int(edges[1]) * row_bytes // layers
     tasks = [
         functools.partial(_sums, states[:, rows], counts[rows])
@@ -33,11 +34,10 @@ def geometry(
         for rows in (slice(i, min(i + step, stop)) for i in range(start, stop, step))
     ]
     task_bytes = int(step) * row_bytes + 3 * chunk_bytes + 16 * _STEP_VALUES
-    sums = run_by_layer(tasks, scheduler=scheduler, task_bytes=task_bytes)
+    sums = run(tasks, task_bytes=task_bytes)
     norm, cosine, angle = (sum(part) / counts.sum() for part in zip(*sums, strict=True))
-    grams = run_by_layer(
+    grams = run(
         [functools.partial(_gram, layer, question, choice) for layer in states],
-        scheduler=scheduler,
         task_bytes=3 * chunk_bytes + 16 * len(question) * (width + len(question)),
     )
     cka = sum(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import xarray as xr
 from dask.delayed import delayed
+from scipy import ndimage
 from scipy.special import softmax
 
 from cogex.analyze.curves import Probing
@@ -70,7 +71,7 @@ def _lens(
     node: xr.DataTree, name: str, score_on: str | None, probing: Probing, known: xr.DataTree | None
 ) -> xr.Dataset:
     run, data = runs(node)[name], stored_questions(node)
-    roles = resolve_roles(data, score_on) if "hidden" in node else None
+    roles = resolve_roles(data, score_on) if "hidden" in node and probing.methods else None
     scored = roles.score if roles else labelled_splits(data)[scored_split(data, score_on)]
     tokens = run["label_token"].values
     spelt = np.logical_and.accumulate((tokens >= 0).any(1)).sum()
@@ -95,6 +96,7 @@ def _lens(
         [delayed(head.__call__)(layer) for layer in hidden.data],
         scheduler=probing.scheduler,
         task_bytes=8 * hidden[0].nbytes,
+        memory=probing.memory,
     )
     logits = np.array(by_layer)[:, rows].reshape(len(by_layer), len(rows), *tokens.shape)
     logits[..., tokens < 0] = np.nan
@@ -125,7 +127,7 @@ def _lens(
         },
         {"run": name, "scored": len(kept), "seed": probing.seed},
     )
-    if not roles or not probing.methods:
+    if not roles:
         return result
     if run.attrs["chat"] != node.attrs["chat"]:
         log.warning(f"{data.name}: {name} and the states differ in their use of --chat.")
@@ -134,25 +136,24 @@ def _lens(
 
 
 def _beside(result: xr.Dataset, knows: xr.Dataset) -> xr.Dataset:
-    """Add the probes' curves, and the depth from which each stays above the lens."""
-    curves = knows["by_layer"].reindex(layer=result["layer"])
-    ceiling = result["lens_interval"].sel(bound="high", layer=knows["layer"]).values
-    parts = [
-        _parting(curve > ceiling, knows["layer"].values) if clears else np.nan
-        for curve, clears in zip(
-            knows["by_layer"].values, knows["clears_control"].values, strict=True
-        )
-    ]
+    """Add the probes' curves, and the depths at which each reads more than the lens."""
+    ceiling = result["lens_interval"].sel(bound="high", layer=knows["layer"])
+    unsaid = np.array([_unsaid(knows.sel(probe=p), ceiling.values) for p in knows["probe"].values])
     weight = knows["credit"] / knows["credit"].sum("question").where(lambda total: total > 0)
     return result.assign(
-        by_layer=curves,
-        **{key: knows[key] for key in ("selected_layer", "accuracy", "interval", "clears_control")},
+        {key: knows[key] for key in ("selected_layer", "accuracy", "interval", "clears_control")}
+    ).assign(
+        by_layer=knows["by_layer"].reindex(layer=result["layer"]),
         lens_on_known=xr.dot(weight, result["lens_credit"], dim="question"),
-        unsaid_from=("probe", np.array(parts, float)),
+        unsaid_from=("probe", unsaid[:, 0]),
+        unsaid_to=("probe", unsaid[:, 1]),
     )
 
 
-def _parting(above: Array, layers: Array) -> float:
-    """The first layer from which `above` holds to the end."""
-    tail = np.logical_and.accumulate(above[::-1])[::-1]
-    return float(layers[tail][0]) if tail.any() else np.nan
+def _unsaid(probe: xr.Dataset, ceiling: Array) -> tuple[float, float]:
+    """The ends of the run of layers, around the selected one, in which a probe tops `ceiling`."""
+    layers, (run, _) = probe["layer"].values, ndimage.label(probe["by_layer"].values > ceiling)
+    (selected,) = run[layers == probe["selected_layer"].values]
+    if not selected or not probe["clears_control"]:
+        return np.nan, np.nan
+    return float(layers[run == selected][0]), float(layers[run == selected][-1])

@@ -69,9 +69,10 @@ def redundancy(
             if node.attrs.get("pooling") == "mean":
                 log.warning(f"{name} holds means over the choice's tokens, not last tokens.")
             counts = np.array([len(question.choices) for question in data.questions])
-            found = geometry(node.to_dataset()["hidden"], counts, sample, seed, scheduler)
-            parts = [found, _norm_fit(found["norm"]), *_blocks(found, depth)]
-            parts.append(_shapes(node, data, probing, score_on, tolerance, known))
+            shapes = _shapes(node, data, probing, score_on, tolerance, known)
+            hidden = node.to_dataset()["hidden"]
+            found = geometry(hidden, counts, sample, seed, scheduler, probing.memory)
+            parts = [found, _norm_fit(found["norm"]), *_blocks(found, depth), shapes]
         if runs(node, ABLATIONS):
             parts.append(_against(dataset_damage(node, data, seed), next(iter(parts), None)))
         if parts:
@@ -156,7 +157,7 @@ def _shapes(
     if not probing.methods:
         return xr.Dataset()
     layers = np.arange(1, node.root.attrs["model"]["blocks"] + 1)
-    if not np.isin(layers, node["layer"].values).all():
+    if not np.isin(layers, node.dataset["layer"].values).all():
         log.info(f"{data.name} lacks some layers, so its curve is not called a bell or a plateau.")
         return xr.Dataset()
     try:

@@ -11,6 +11,7 @@ import click
 from cogex.commands import options
 from cogex.commands.data_options import DataFlags, data_options
 from cogex.commands.output import print_json, print_tables
+from cogex.commands.worker_options import say_done, worker_options
 
 if TYPE_CHECKING:
     from cogex.extract.checkpoint import Checkpoint
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 @options.file_option("--plot", ".png", ".pdf", ".svg", purpose="Save the figure")
 @options.json_option
 @click.option("--data", multiple=True, help="Add these questions to the store, and ask them.")
+@worker_options
 @data_options
 def ablate(
     load: Callable[[], Checkpoint],
@@ -59,7 +61,12 @@ def ablate(
     from cogex.extract import ablation
     from cogex.report import depth_figures, depth_records, depth_tables
 
-    results = damage(ablation.ablate(checkpoint, store, name=data_flags.name, **asked, **values))
+    tree = ablation.ablate(checkpoint, store, name=data_flags.name, **asked, **values)
+    if values["workers"].part:
+        say_done(values["workers"], "ablations", tree.encoding["source"], "")
+        click.echo("Then run this without --part, to see the result.", err=True)
+        return
+    results = damage(tree)
     if as_json:
         print_json(depth_records.damage_records(results))
     else:

@@ -1,7 +1,7 @@
 """Store what a model answers when some of its blocks are skipped (the paper's Table 5)."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import xarray as xr
@@ -17,6 +17,7 @@ from cogex.schemas.errors import SettingsError
 from cogex.schemas.layout import ABLATIONS, HEAD
 from cogex.schemas.questions import Split
 from cogex.schemas.settings import AnswerSettings
+from cogex.schemas.workers import Workers
 from cogex.store.files import Location
 from cogex.store.questions import stored_questions
 from cogex.store.reading import datasets, open_questions, open_store, states_settings
@@ -37,6 +38,7 @@ def ablate(
     shorten: bool = False,
     split: Split | Literal["all"] | None = None,
     limit: int | None = None,
+    workers: Workers | None = None,
 ) -> xr.DataTree:
     """Store the option logits of the whole model and of the model without some blocks.
 
@@ -49,12 +51,12 @@ def ablate(
         gradients: also store how alike the gradients of adjacent layers are.
         name: the run's name. Default: what is dropped, and any setting that is not the default.
         shots: ask with this many examples, and lettered options.
-        model, store, tokenizer, data, dataset, chat, shorten, split, limit: as for `answer`.
+        The rest: as for `answer`.
     """
     drops = spell_drops(drop)
     if not drops and not gradients:
         raise SettingsError("Say what to do: --drop 23, --drop 21-24, --drop each or --gradients.")
-    asking = {"strategy": "few-shot", "shots": shots} if shots else {}
+    asking: dict[str, Any] = {"strategy": "few-shot", "shots": shots} if shots else {}
     settings = AnswerSettings(**asking, chat=chat, shorten=shorten, split=split, limit=limit)
     if data is None:
         sets = list(map(stored_questions, datasets(open_questions(store), dataset).values()))
@@ -65,7 +67,7 @@ def ablate(
     checkpoint = as_checkpoint(model, tokenizer)
     requests = (Request(d, settings, name, states_settings(store, d.name)) for d in sets)
     jobs = [AblationJob(checkpoint, request, drops, gradients) for request in requests]
-    run_jobs(checkpoint, store, jobs)
+    run_jobs(checkpoint, store, jobs, workers)
 
     tree, runs = open_store(store), {job.data.name: job.run for job in jobs}
     for child in set(tree.children) - {HEAD, *runs}:

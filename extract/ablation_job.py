@@ -111,7 +111,7 @@ class AblationJob(SpokenJob):
             cosine = torch.cosine_similarity(states[first[1:] - 1], states[last[1:]], dim=-1)
             values["angle"][members, 1:] = cosine.clamp(-1, 1).arccos().numpy().T / np.pi
         label_logit[..., self.label_tokens < 0] = np.nan
-        values["credit"][:] = list(map(self._credit, questions, label_logit))
+        values["credit"][:] = np.array(list(map(self._credit, questions, label_logit)))
         return {
             "question_index": self.indices[rows],
             "prompt": [self.prompter.render(prompt.text) for prompt in prompts],

@@ -31,9 +31,9 @@ def _lens(axes: Axes, result: xr.Dataset) -> None:
     axes.plot(layers, result["lens"], ".-", color=BLACK, label="lens, with 95% interval")
     for row in _curves(axes, result):
         if row["unsaid_from"].notnull():
-            layer, ink = int(row["unsaid_from"]), probe_colour(row["probe"].item())
-            label = f"{row['probe'].item()} above the lens from {layer}"
-            axes.axvline(layer, color=ink, ls="--", lw=1, label=label)
+            probe, first, last = (row[key].item() for key in ("probe", "unsaid_from", "unsaid_to"))
+            label, ink = f"{probe} above the lens, {first:.0f}-{last:.0f}", probe_colour(probe)
+            axes.axvspan(first - 0.5, last + 0.5, color=ink, alpha=0.08, lw=0, label=label)
 
 
 def _curves(axes: Axes, result: xr.Dataset) -> list[xr.Dataset]:
@@ -65,7 +65,7 @@ def plot_damage(results: xr.DataTree, path: Location = None) -> Figure:
 
 def _runs(result: xr.Dataset) -> dict[str, xr.Dataset]:
     names = result["run"].values if "run" in result else np.empty(0)
-    return {name: result.isel(trial=names == name) for name in names}
+    return {str(name): result.isel(trial=names == name) for name in names}
 
 
 def _by_trial(axes: Axes, trials: xr.Dataset, label: str) -> None:

@@ -31,7 +31,13 @@ def _list(result: xr.Dataset, dim: str) -> list[Plain]:
 
 def _whole(record: Plain) -> Plain:
     """Layer numbers are floats in a result where some are missing."""
-    keys = record.keys() & {"selected_layer", "unsaid_from", "plateau_first", "plateau_last"}
+    keys = record.keys() & {
+        "selected_layer",
+        "unsaid_from",
+        "unsaid_to",
+        "plateau_first",
+        "plateau_last",
+    }
     return record | {key: int(record[key]) for key in keys if record[key] is not None}
 
 

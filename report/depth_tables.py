@@ -11,6 +11,9 @@ from cogex.report.findings import share, span
 from cogex.report.records import Plain
 from cogex.report.tables import table
 
+#: A model that picks one position this often is not reading the options.
+_STUCK = 0.8
+
 
 def number(value: float | None, form: str = ".3g") -> str:
     return "-" if value is None else format(value, form)
@@ -30,15 +33,17 @@ def lens_finding(record: Plain) -> str:
         f"and is highest at layer {layers[peak]}, {share(curve[peak])}. Its interval is above "
         f"chance ({share(record['chance'])}) at {len(above)} of {len(layers)} layers."
     ]
+    if (same := record["commonest_pick"][-1]) >= _STUCK:
+        lines[0] += f" The last layer picks one and the same position for {same:.0%} of questions."
     for probe in record["probes"]:
         if not probe["clears_control"]:
             verdict = "does not clear its control, so it shows no known answer to lose"
         elif probe["unsaid_from"] is None:
-            verdict = "does not end above the lens's interval, so no loss is shown"
+            verdict = "is not above the lens's interval at its selected layer, so no loss is shown"
         else:
             verdict = (
-                f"stays above the lens's interval from layer {probe['unsaid_from']} on: from there "
-                "the states hold more of the answer than the head gives out"
+                f"is above the lens's interval at layers {probe['unsaid_from']} to "
+                f"{probe['unsaid_to']}: there the states hold more than the head gives out"
             )
         lines.append(f"{probe['method']} {verdict}.")
     return "\n".join(lines)
@@ -99,7 +104,12 @@ def damage_tables(results: xr.DataTree) -> Iterator[RenderableType]:
                 [*header, "mean option\nlogit", "options'\nprobability"],
                 [whole, *rows],
             )
-            if first["whole_interval"][0] <= first["guess"]:
+            if (same := first["whole_commonest_pick"]) >= _STUCK:
+                yield Text(
+                    f"The whole model picks one and the same position for {same:.0%} of these "
+                    "questions, so judge the damage by KL, not accuracy."
+                )
+            elif first["whole_interval"][0] <= first["guess"]:
                 yield Text(
                     f"The whole model ({span(first['whole_interval'])}) is not shown to beat "
                     f"guessing ({share(first['guess'])}), so judge the damage by KL, not accuracy."

@@ -43,8 +43,8 @@ def spans(drops: Sequence[str], blocks: int) -> list[Span]:
     """The runs that spelt drops mean for a model of this depth, in order."""
     found = {(block, block) for block in range(1, blocks + 1)} if EACH in drops else set()
     for drop in set(drops) - {EACH}:
-        first, _, last = drop.partition("-")
-        found.add((int(first), int(last or first)))
+        ends = drop.split("-")
+        found.add((int(ends[0]), int(ends[-1])))
     for first, last in sorted(found):
         if last > blocks:
             raise SettingsError(f"--drop names block {last}, but this model has 1 to {blocks}.")

@@ -22,7 +22,7 @@ TOKENS = np.array([[0, 10], [1, -1], [2, -1], [3, -1]])
 
 def store(path, rows=range(40, 80), tokens=TOKENS):
     """Layer 0 ties, 1 and 2 hold the right label, 3 the first label, and 4 a wrong one."""
-    planted.store(path, DATA, planted.states(DATA, strengths=(0, 0, 5, 5, 5)))
+    planted.store(path, DATA, planted.states(DATA, strengths=(0, 0, 0, 5, 5)))
     right = np.nan_to_num(planted.labels(DATA))[rows].argmax(1)
     hidden = np.ones((5, len(rows), 24), np.float32)
     hidden[..., 10] = -999
@@ -66,7 +66,7 @@ def test_the_lens_finds_the_answer_and_the_layer_that_loses_it(tmp_path):
     on_known = planted.labels(DATA)[40:][known, 0].mean()
     np.testing.assert_allclose(result["lens_on_known"][0, 1:], [1, 1, on_known, 0])
     assert result["commonest_pick"][3] == 1
-    assert result["unsaid_from"].item() == 3
+    assert (result["unsaid_from"].item(), result["unsaid_to"].item()) == (3, 4)
     assert result["logit_error"] < 1e-6
 
 
@@ -99,6 +99,6 @@ def test_command(cli, tmp_path):
     assert record["lens"][1] == 1
     assert [(p["method"], p["unsaid_from"]) for p in record["probes"]] == [("pca", 3)]
     shown = cli("lens", path, "--method", "pca", "--plot", tmp_path / "lens.pdf")
-    assert "from layer 3 on" in shown.stdout
+    assert "at layers 3 to 4" in shown.stdout
     assert (tmp_path / "lens.pdf").stat().st_size
     assert cli("lens", path, "--method", "none", "--plot", tmp_path / "lens.png").exit_code == 0

@@ -57,9 +57,8 @@ def test_each_quantity_equals_its_plain_formula(tmp_path, monkeypatch):
     (scale,), _ = curve_fit(lambda depth, a: a * np.sqrt(depth), np.arange(1, 5), norms[1:])
     assert result["norm_scale"].item() == pytest.approx(scale)
     assert result["cosine_bound"].sel(block=4).item() == pytest.approx(np.sqrt(3 / 4) - 1 / 2)
-    monkeypatch.setattr(geometry, "_TASK_BYTES", 10_000)
     monkeypatch.setattr(geometry, "_STEP_VALUES", 500)
-    xr.testing.assert_allclose(measure(tmp_path, hidden), result)
+    xr.testing.assert_allclose(measure(tmp_path, hidden, memory=30_000), result)
 
 
 def test_independent_blocks_follow_the_papers_lemma(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import numpy as np
 import planted
@@ -14,9 +15,12 @@ import cogex
 from cogex.analyze.damage import damage
 from cogex.analyze.redundancy import redundancy
 from cogex.extract.ablation import ablate
+from cogex.extract.ablation_job import AblationJob
 from cogex.extract.anatomy import find_anatomy
+from cogex.extract.asking import Request
 from cogex.extract.skipping import bypassed
 from cogex.schemas.errors import ModelError, QuestionsError, SettingsError, StoreMismatchError
+from cogex.schemas.settings import AnswerSettings
 
 DATA = planted.questions(train=4, test=3, counts=(4, 2, 3))
 TEST = DATA.questions[4:]
@@ -252,6 +256,12 @@ def test_impossible_drops_are_refused(drop, message, tmp_path):
         run_of(tiny.model(), tmp_path, drop=drop)
 
 
+def test_a_job_can_be_sent_to_a_worker():
+    checkpoint = cogex.Checkpoint(tiny.model(), tokenizer=TOK)
+    job = AblationJob(checkpoint, Request(DATA, AnswerSettings(), None, {}), ["each"], True)
+    assert pickle.loads(pickle.dumps(job)).run == "drop-each_gradients"
+
+
 def test_statements_are_refused(tmp_path):
     with pytest.raises(QuestionsError, match="no options to compare"):
         ablate(tiny.model(), tmp_path, tokenizer=TOK, data=planted.questions(counts=(1,)), drop=1)
@@ -261,6 +271,8 @@ def test_command(cli, tmp_path):
     model, store, plot = tiny.save(tmp_path / "model"), tmp_path / "store", tmp_path / "plot.png"
     data = planted.jsonl(tmp_path / "[red]$a$.jsonl", DATA)
     options = ["--drop", "each", "--gradients"]
+    part = cli("ablate", model, store, "--data", data, *options, "--part", "1/2")
+    assert (part.exit_code, part.stdout) == (0, "")
     shown = cli("ablate", model, store, "--data", data, *options, "--plot", plot)
     assert shown.exit_code == 0, shown.output
     assert "[red]$a$: accuracy with blocks skipped" in shown.stdout

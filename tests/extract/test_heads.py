@@ -5,6 +5,7 @@ import planted
 import pytest
 import tiny
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cogex
 from cogex.analyze.compare import compare
@@ -47,18 +48,40 @@ def test_head_drift_equals_that_of_the_models_own_heads(family, tmp_path):
         cogex.extract_states(net, DATA, tmp_path / str(i), tokenizer=TOK)
         for i, net in enumerate(nets)
     ]
-    prompts = [tiny.encode(TOK, tiny.prompt_a(q, c)) for q in DATA.questions for c in q.choices]
+    found = compare(trees, method=())["toy"]["head_kl"][1].item()
+    assert found == pytest.approx(own_head_kl(nets, TOK, DATA), rel=1e-4)
+
+
+def own_head_kl(nets, tok, data):
+    prompts = [tiny.encode(tok, tiny.prompt_a(q, c)) for q in data.questions for c in q.choices]
     with torch.no_grad():
         normed = [
             torch.stack([net.model(torch.tensor([p])).last_hidden_state[0, -1] for p in prompts])
             for net in nets
         ]
     before, after = (
-        torch.distributions.Categorical(logits=logits_from(net, net.lm_head, sum(normed) / 2))
+        torch.distributions.Categorical(
+            logits=logits_from(net, net.lm_head, sum(normed) / 2).double()
+        )
         for net in nets
     )
-    expected = float(torch.distributions.kl_divergence(before, after).mean())
-    assert compare(trees, method=())["toy"]["head_kl"][1].item() == pytest.approx(expected, 1e-4)
+    return float(torch.distributions.kl_divergence(before, after).mean())
+
+
+@pytest.mark.real_model
+def test_real_heads_give_the_same_drift_and_logits(tmp_path):
+    names = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    nets = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in names]
+    tok, data = AutoTokenizer.from_pretrained(names[0]), planted.questions(0, 1, counts=(2,))
+    paths = [tmp_path / "base", tmp_path / "instruct"]
+    for net, path in zip(nets, paths, strict=True):
+        cogex.extract_states(net, data, path, tokenizer=tok)
+    found = compare(paths, method=())["toy"]["head_kl"][1].item()
+    assert found == pytest.approx(own_head_kl(nets, tok, data), rel=1e-3)
+    tree = cogex.answer(net, path, tokenizer=tok, max_new_tokens=1, name="run")
+    _, logits = tiny.plain_pass(net, tiny.encode(tok, tree["toy/answers/run/prompt"].values.item()))
+    last = lens(tree, method=())["toy"]["label_logit"][-1, 0, :, 0]
+    np.testing.assert_allclose(last, logits[-1, tok.convert_tokens_to_ids(["1", "2"])], atol=1e-3)
 
 
 @pytest.mark.parametrize("layers", [[0, 2, 3], [2]])
