@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from sklearn.metrics import cohen_kappa_score
 from sklearn.model_selection import GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -14,8 +15,11 @@ from cogex.analyze.scoring import Array
 _FOLDS = 5
 #: From plainest to most winding: each shape's kernel and its reach.
 _SHAPES = {"line": ("linear", 1.0), "curve": ("rbf", 0.5), "winding curve": ("rbf", 4.0)}
-#: How much better a more winding shape must do on held-out questions.
-_MARGIN = 0.02
+#: A more winding shape must beat a plainer one by this margin on held-out questions, and reach
+#: this floor: below it, the bends follow noise.
+_MARGIN, _FLOOR = 0.02, 0.65
+#: With a smaller share of the points on one side, there is no boundary to draw.
+_RAREST = 0.02
 
 
 def boundary(points: Array, calls: Array, groups: Array, grid: Array) -> xr.Dataset:
@@ -24,13 +28,14 @@ def boundary(points: Array, calls: Array, groups: Array, grid: Array) -> xr.Data
     `field`, on `grid`, (grid_y, grid_x, 2), is positive on the side that is called correct.
     Points of one group are held out together.
     """
-    shape, held_out = "none", np.nan
+    shape, held_out, kappa = "none", np.nan, np.nan
     field, drawn = np.full(grid.shape[:2], np.nan), calls
-    if calls.any() and not calls.all():
+    if _RAREST <= calls.mean() <= 1 - _RAREST:
         for name in _SHAPES:
-            score = _agreement(_held_out(name, points, calls, groups), calls)
-            if shape == "none" or score > held_out + _MARGIN:
-                shape, held_out = name, score
+            sides = _held_out(name, points, calls, groups)
+            score = _agreement(sides, calls)
+            if shape == "none" or score > max(held_out + _MARGIN, _FLOOR):
+                shape, held_out, kappa = name, score, cohen_kappa_score(sides, calls)
         model = _fitted(shape, points, calls)
         field = model.decision_function(grid.reshape(-1, 2)).reshape(field.shape)
         drawn = model.predict(points)
@@ -41,6 +46,7 @@ def boundary(points: Array, calls: Array, groups: Array, grid: Array) -> xr.Data
             "drawn_side": ("point", drawn),
             "fidelity": np.nan if shape == "none" else _agreement(drawn, calls),
             "fidelity_held_out": held_out,
+            "kappa": kappa,
         }
     )
 

@@ -131,7 +131,7 @@ def matched(
             "lacks. Fit them with --layers that both have."
         )
     if fitted.attrs["prompting"] != fingerprint([node.attrs.get(key) for key in _PROMPTING]):
-        log.warning(f"{node.name} and {source} differ in template, --chat or pooling.")
+        log.warning(f"{node.name} and these directions differ in template, --chat or pooling.")
     return hidden.sel(layer=common), fitted.sel(layer=common)
 
 

@@ -43,7 +43,7 @@ def umap(
 
     Args:
         layer: the layer to map; a negative one counts from the model's last.
-        by_question: map each state less its question's mean, so that topics do not form clusters.
+        by_question: map and classify each state less its question's mean, which removes topics.
         limit: map a seeded sample of at most this many questions.
         neighbours, min_dist: UMAP's `n_neighbors` and `min_dist`.
         store, dataset, c, score_on, seed, backend: as for `probe`.
@@ -63,14 +63,15 @@ def umap(
             )
         if by_question and examples.choices.statements:
             raise SettingsError(f"{name} holds statements, so --by-question would leave nothing.")
-        plan = Plan.of(data, roles, seed, pairs=True)
+        plan = Plan.of(data, roles, seed, pairs=not by_question)
         fitted = fit_layer(hidden.variable, number, plan, list(recipe.probes.values()))
-        states = Layer.of(examples.load(hidden.variable), examples.labels, fitted.centre)
+        unit = Examples.of(data, rows, pairs=not by_question)
+        states = Layer.of(unit.load(hidden.variable), unit.labels, fitted.centre).rows
         (svm,) = fitted.fits
-        scores = {"svm": states.scores(svm.direction.weight, svm.direction.offset)[:, 0]}
+        scores = {"svm": states @ svm.direction.weight + svm.direction.offset}
         if (head := head_verdicts(node, examples)) is not None:
             scores["head"] = head
-        mapped = _standardised(states.rows, examples.owner if by_question else None)
+        mapped = _standardised(states)
         if not mapped.any():
             raise SettingsError(f"All states of {name} in layer {number} are alike. Try another.")
         near = min(neighbours, len(mapped) - 1)
@@ -90,12 +91,9 @@ def umap(
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
 
 
-def _standardised(rows: Array, owner: Array | None) -> Array:
+def _standardised(rows: Array) -> Array:
     """With unit variance in each feature, as the SVM sees them; a few would dwarf the rest."""
     rows = rows.astype(np.float64)
-    if owner is not None:
-        starts = np.flatnonzero(np.diff(owner, prepend=-1))
-        rows -= (np.add.reduceat(rows, starts) / np.bincount(owner)[:, None])[owner]
     rows -= rows.mean(0)
     spread = rows.std(0)
     return np.asarray(rows / np.where(spread > 0, spread, 1), np.float32)

@@ -47,7 +47,8 @@ FITTED = {
     "random_selection": ("layer", "direction"),
 }
 _SHUFFLES_A_TASK = 5
-_READING_BYTES = 4 * PIECE_BYTES
+#: What scoring holds, with what the allocator keeps for each thread.
+_READING_BYTES = 10 * PIECE_BYTES
 
 
 @dataclass(frozen=True)

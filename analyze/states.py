@@ -15,7 +15,7 @@ from cogex.schemas.errors import SettingsError, StoreError
 from cogex.schemas.questions import QuestionSet
 
 #: About how much of a layer is read at once.
-PIECE_BYTES = 2**25
+PIECE_BYTES = 2**24
 
 
 def select_layers(node: xr.DataTree, layers: Sequence[int] | None) -> xr.DataArray:

@@ -14,10 +14,11 @@ from cogex.report.records import Plain, along, plain, take
 from cogex.report.style import BLACK, BLUE, GREEN, ORANGE, finish, save_figure
 from cogex.report.tables import table
 
-_KEYS = ("balanced_accuracy", "called_correct", "shape", "fidelity", "fidelity_held_out")
+_KEYS = ("balanced_accuracy", "called_correct", "shape", "fidelity", "fidelity_held_out", "kappa")
+_PALE_GREEN = "#A6DDCE"
 _LINES = {"svm": ("SVM", BLACK, "-"), "head": ("output head", GREEN, "--")}
-#: Below this held-out fidelity, a drawn boundary misleads more than it shows.
-_FAITHFUL = 0.75
+#: Below this held-out kappa, a drawn boundary misleads more than it shows.
+_FAITHFUL = 0.5
 
 
 def umap_records(results: xr.DataTree) -> list[Plain]:
@@ -52,9 +53,9 @@ def boundary_finding(line: Plain) -> str:
     """How far a drawn boundary can be trusted."""
     name = _LINES[line["judge"]][0]
     if line["shape"] == "none":
-        verdict = "correct" if line["called_correct"] else "wrong"
-        return f"The {name} calls every point {verdict}, so it has no boundary here."
-    if line["fidelity_held_out"] < _FAITHFUL:
+        called = f"{line['called_correct']:.1%} of the points correct"
+        return f"The {name} calls {called}, so it has no boundary here."
+    if line["kappa"] < _FAITHFUL:
         return f"The map does not keep the {name}'s two sides apart: read little into its boundary."
     return f"The drawn {line['shape']} is a fair picture of the {name}'s calls."
 
@@ -71,6 +72,7 @@ def umap_tables(results: xr.DataTree) -> Iterator[RenderableType]:
                 "drawn as",
                 "fidelity",
                 "held out",
+                "kappa",
             ],
             (
                 [b["judge"], *(b[k] if k == "shape" else share(b[k]) for k in _KEYS)]
@@ -117,10 +119,14 @@ def _draw(axes: Axes, result: xr.Dataset) -> None:
             )
             continue
         axes.contour(xs, ys, field, [0], colors=colour, linestyles=dashes, linewidths=1.6)
+        side, levels = f"where the {name}\ncalls correct", [0, field.max()]
         if judge == "svm":
-            side = "side that the SVM\ncalls correct"
-            axes.contourf(xs, ys, field, [0, field.max()], colors="0.93", zorder=0)
+            axes.contourf(xs, ys, field, levels, colors="0.93", zorder=0)
             axes.fill([], [], color="0.93", label=side)
+        else:
+            hatched = axes.contourf(xs, ys, field, levels, colors="none", hatches="/", zorder=0.5)
+            hatched.set(edgecolor=_PALE_GREEN, linewidth=0)
+            axes.fill([], [], fc="none", ec=_PALE_GREEN, hatch="///", label=side)
         fidelity = f"fidelity {row['fidelity']:.2f}, held out {row['fidelity_held_out']:.2f}"
         axes.plot([], [], color=colour, ls=dashes, label=f"{name}\n{fidelity}")
     axes.set(xlabel="UMAP 1", ylabel="UMAP 2", xticks=[], yticks=[])

@@ -168,11 +168,10 @@ def flat(monkeypatch):
 
 
 def test_the_boundaries_imitate_the_real_classifiers(store, flat):
-    results = umap(store, layer=1, by_question=True, backend="cpu")
+    results = umap(store, layer=1, backend="cpu")
     result = results["toy"]
     np.testing.assert_allclose(result["score"], [svm_scores(TEST, 1), head_scores()], atol=1e-4)
     np.testing.assert_array_equal(result["correct"], TRUTH)
-    assert roc_auc_score(TRUTH, result["x"]) in (0, 1)
     for row in (result.to_dataset().sel(judge=judge) for judge in ("svm", "head")):
         drawn = row["field"].interp(grid_x=row["x"], grid_y=row["y"]) > 0
         agreement = balanced_accuracy_score(row["score"] > 0, drawn)
@@ -181,15 +180,26 @@ def test_the_boundaries_imitate_the_real_classifiers(store, flat):
     assert sum("fidelity" in text for text in legend) == 2
 
 
+def test_centring_by_question_leaves_what_tells_its_choices_apart(store, flat):
+    result = umap(store, by_question=True, backend="cpu")["toy"].sel(judge="svm")
+    assert roc_auc_score(TRUTH, result["x"]) in (0, 1)
+    assert min(result["balanced_accuracy"], result["fidelity_held_out"]) > 0.95
+
+
 def test_a_boundary_bends_only_when_it_must_and_admits_when_there_is_none():
     rng = np.random.default_rng(0)
     points, groups, grid = rng.standard_normal((300, 2)), np.arange(300), np.zeros((1, 1, 2))
     ring = boundary(points, np.linalg.norm(points, axis=1) < 1, groups, grid)
     assert (ring["shape"], ring["fidelity_held_out"] > 0.9, ring["field"] > 0) == ("curve", 1, 1)
     assert boundary(points, points[:, 0] > 1, groups, grid)["shape"] == "line"
-    assert boundary(points, rng.random(300) < 0.2, groups, grid)["fidelity_held_out"] < 0.6
-    assert boundary(points, groups >= 0, groups, grid)["shape"] == "none"
-    assert boundary(points, groups == 7, groups, grid)["fidelity_held_out"] <= 0.5
+    noise = boundary(points, rng.random(300) < 0.2, groups, grid)
+    assert (noise["shape"], noise["fidelity_held_out"] < 0.6, noise["kappa"] < 0.2) == (
+        "line",
+        1,
+        1,
+    )
+    assert boundary(points, groups > 2, groups, grid)["shape"] == "none"
+    assert boundary(points, groups < 10, groups // 10, grid)["fidelity_held_out"] <= 0.5
 
 
 def test_the_umap_command_exports_a_seeded_sample(cli, store, flat, tmp_path):
