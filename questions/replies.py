@@ -75,6 +75,11 @@ _CONCLUDES = re.compile(r"\b(?:therefore|thus|hence|so),? (?:it is |it's )?(?:th
 _OPENS = re.compile(r"(?:(?:the|an?|it is|it's|I think) ){0,3}", re.IGNORECASE)
 _LINE_START = re.compile(r"\n\Z")
 _LINE_END = re.compile(r"[).!]{0,2}$", re.MULTILINE)
+_SENTENCE_END = re.compile(r"[a-z][.!?]\s|\n")
+_OFFERS = re.compile(
+    r"(?:\b(?:is|are|be|it's|choose|chose|pick|select|say)|[:是为选])\s{0,3}(?:(?:the|an?|to) )?\Z",
+    re.I,
+)
 _REVIEW = re.compile(
     r"step.by.step|\b(?:analy[sz]|evaluat|examin|look(?:ing)? at|go(?:ing)? through|consider|each"
     r"|options|choices|from:|following)|分析",
@@ -115,13 +120,22 @@ def _conclusion(reply: _Reply) -> frozenset[int]:
 
 
 def _only_choice_named(reply: _Reply) -> frozenset[int]:
-    """Whatever the reply names anywhere, unless it has only begun to go through the choices."""
+    """Whatever the reply names, unless only in passing or as it starts to review the choices."""
     named = _named(reply.mentions)
+    if len(named) == 1 and all(_in_passing(reply.text, mention) for mention in reply.mentions):
+        return frozenset()
     if named == {0} and _REVIEW.search(reply.text, 0, reply.mentions[0].start):
         lead = before(reply.text, reply.mentions[0].start)
         if not re.search(r"\b(?:is|are|be)(?: the| an?)? \Z", lead):
             return frozenset()
     return named
+
+
+def _in_passing(text: str, mention: Mention) -> bool:
+    """Past the first sentence, a choice counts only if it is offered or ends the reply."""
+    late = _SENTENCE_END.search(text, 0, min(mention.start, 1000)) is not None
+    last = mention.end >= len(text) - 1
+    return late and not last and not _OFFERS.search(before(text, mention.start))
 
 
 def _reworded_answer(reply: _Reply) -> frozenset[int]:
@@ -155,8 +169,10 @@ _REJECTED = re.compile(
     r"|(?:选项)?是?(?:不对|不正确|错))",
     re.IGNORECASE,
 )
-_NEGATION_AFTER = re.compile(r" (?:(?:is|are|was|do|does|would|can)(?: ?not|n't)|can't)\b|不是")
-_ASKED = re.compile(r"[^.!\n]{0,80}\?")
+_NEGATION_AFTER = re.compile(
+    r"(?: \([^()\n]{0,120}\))? (?:(?:is|are|was|do|does|would|can)(?: ?not|n't)|can't)\b|不是"
+)
+_ASKED = re.compile(r"[^.!\n]{0,200}\?")
 
 
 def _denied(text: str, mention: Mention) -> bool:
@@ -164,9 +180,13 @@ def _denied(text: str, mention: Mention) -> bool:
     lead = _RELATIVE_NEGATION.sub("", before(text, mention.start))
     if _NEGATION_BEFORE.search(lead) or _REJECTED.match(text, mention.end):
         return True
-    if mention.labelled:
-        return text.startswith("?", mention.end)
-    return bool(_NEGATION_AFTER.match(text, mention.end) or _ASKED.match(text, mention.end))
+    if _NEGATION_AFTER.match(text, mention.end):
+        return True
+    return (
+        text.startswith("?", mention.end)
+        if mention.labelled
+        else bool(_ASKED.match(text, mention.end))
+    )
 
 
 def _continues_list(text: str, last: Mention, mention: Mention) -> bool:

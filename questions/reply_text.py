@@ -31,6 +31,7 @@ def plain(text: str) -> str:
     text = re.sub(r"\\(?:text|math)[a-z]{0,4}\{([^{}]{0,300})\}", r"\1", text)
     text = re.sub(r"\\boxed\{((?:[^{}]|\{[^{}]{0,50}\}){0,300})\}", r"\nfinal answer: \1\n", text)
     text = _MARKUP.sub("", re.sub(r"[^\S\n]+", " ", text))
+    text = re.sub(r"(?m)^( ?[A-Z]) \.", r"\1.", text)
     text = re.sub(r"(?<=\d) ?([a-z]{1,12}\b|%)", _abbreviated, text)
     return "\n".join(" ".join(line.split()) for line in text.split("\n")).strip()
 

@@ -39,6 +39,12 @@ CASES = {
             "B. iron\n\nCopper turns green and silver turns black.", "A nail is iron."],
         None: ["The environment is interesting.", "Gold", "Is it iron?"],
     }),
+    "rambling": (METALS, {
+        1: ["Let me think. Most nails are iron, as a rule.", "Nails rust.\nSelect 2 - iron."],
+        None: ["Name the planets. A core of iron may lie in each.",
+               "The third option (a shiny one) does not rust.",
+               "A . Leaves take in gases\nB. All the others are simple diagrams"],
+    }),
     "label against text": (METALS, {
         2: ["2. silver", "The answer is A) silver.", "7. silver"],
         None: ["2. silv", "B. Silver tarnishes instead", "A, silver"],
