@@ -7,23 +7,46 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from cogex.analyze.compare import compare as compare
+    from cogex.analyze.damage import damage as damage
+    from cogex.analyze.directions import fit_directions as fit_directions
+    from cogex.analyze.directions import load_directions as load_directions
+    from cogex.analyze.directions import save_directions as save_directions
+    from cogex.analyze.embedding import umap as umap
     from cogex.analyze.gap import gap as gap
     from cogex.analyze.knowledge import probe as probe
+    from cogex.analyze.lens import lens as lens
+    from cogex.analyze.redundancy import plateaus as plateaus
+    from cogex.analyze.redundancy import redundancy as redundancy
     from cogex.analyze.statistics import agreement_test as agreement_test
+    from cogex.extract.ablation import ablate as ablate
     from cogex.extract.answers import answer as answer
     from cogex.extract.checkpoint import Checkpoint as Checkpoint
     from cogex.extract.states import extract_states as extract_states
     from cogex.questions.catalog import load_catalog as load_catalog
     from cogex.questions.reading import read_questions as read_questions
     from cogex.questions.replies import parse_answer as parse_answer
+    from cogex.report.compare_figures import plot_comparison as plot_comparison
+    from cogex.report.depth_figures import plot_damage as plot_damage
+    from cogex.report.depth_figures import plot_lens as plot_lens
+    from cogex.report.depth_figures import plot_redundancy as plot_redundancy
+    from cogex.report.embedding import plot_umap as plot_umap
     from cogex.report.figures import plot_layers as plot_layers
+    from cogex.report.notebook import show as show
+    from cogex.report.strategy_figures import plot_strategies as plot_strategies
     from cogex.schemas.errors import CogexError as CogexError
     from cogex.schemas.questions import Question as Question
     from cogex.schemas.questions import QuestionSet as QuestionSet
     from cogex.schemas.reading import ReadOptions as ReadOptions
     from cogex.schemas.settings import Sampling as Sampling
+    from cogex.schemas.workers import Workers as Workers
+    from cogex.store.copying import copy_store as copy_store
     from cogex.store.reading import open_store as open_store
+    from cogex.store.summary import store_info as store_info
+    from cogex.store.verifying import verify_store as verify_store
     from cogex.study.demo import demo as demo
+    from cogex.study.reporting import write_report as write_report
+    from cogex.study.running import run_study as run_study
 
 _HOMES = {
     "Checkpoint": "extract.checkpoint",
@@ -32,17 +55,40 @@ _HOMES = {
     "QuestionSet": "schemas.questions",
     "ReadOptions": "schemas.reading",
     "Sampling": "schemas.settings",
+    "Workers": "schemas.workers",
+    "ablate": "extract.ablation",
     "agreement_test": "analyze.statistics",
     "answer": "extract.answers",
+    "compare": "analyze.compare",
+    "copy_store": "store.copying",
+    "damage": "analyze.damage",
     "demo": "study.demo",
     "extract_states": "extract.states",
+    "fit_directions": "analyze.directions",
     "gap": "analyze.gap",
+    "lens": "analyze.lens",
     "load_catalog": "questions.catalog",
+    "load_directions": "analyze.directions",
     "open_store": "store.reading",
     "parse_answer": "questions.replies",
+    "plateaus": "analyze.redundancy",
+    "plot_comparison": "report.compare_figures",
+    "plot_damage": "report.depth_figures",
     "plot_layers": "report.figures",
+    "plot_lens": "report.depth_figures",
+    "plot_redundancy": "report.depth_figures",
+    "plot_strategies": "report.strategy_figures",
+    "plot_umap": "report.embedding",
     "probe": "analyze.knowledge",
     "read_questions": "questions.reading",
+    "redundancy": "analyze.redundancy",
+    "run_study": "study.running",
+    "save_directions": "analyze.directions",
+    "show": "report.notebook",
+    "store_info": "store.summary",
+    "umap": "analyze.embedding",
+    "verify_store": "store.verifying",
+    "write_report": "study.reporting",
 }
 __all__ = list(_HOMES)
 

@@ -9,6 +9,7 @@ import xarray as xr
 
 from cogex.analyze.expression import Measure, measures
 from cogex.analyze.knowledge import probe_dataset
+from cogex.analyze.scheduling import MEMORY
 from cogex.analyze.scoring import Array
 from cogex.analyze.statistics import BOUNDS, accuracy_interval, agreement_test, bootstrap_interval
 from cogex.questions.roles import clusters, labelled_splits, resolve_roles, scored_split
@@ -30,6 +31,9 @@ def gap(
     layers: Sequence[int] | None = None,
     score_on: str | None = None,
     seed: int = 0,
+    backend: str = "auto",
+    scheduler: str | None = None,
+    memory: int | str = MEMORY,
 ) -> xr.DataTree:
     """Set every stored run of answers beside the probes.
 
@@ -38,7 +42,7 @@ def gap(
 
     Args:
         run: which runs of answers to score. Default: all.
-        store, dataset, method, layers, score_on, seed: as for `probe`.
+        store, dataset, method, layers, score_on, seed, backend, scheduler, memory: as for `probe`.
     """
     tree, results = as_tree(store), {}
     names = [run] if isinstance(run, str) else run
@@ -60,7 +64,17 @@ def gap(
         cluster = np.array(clusters(data.questions))[scored]
         result = _says(node, chosen, np.array(scored), questions, cluster, seed)
         if roles:
-            knows = probe_dataset(node, data, roles, method, layers, seed)
+            knows = probe_dataset(
+                node,
+                data,
+                roles,
+                method,
+                layers,
+                seed,
+                backend=backend,
+                scheduler=scheduler,
+                memory=memory,
+            )
             result = xr.merge([knows, result], join="exact", combine_attrs="no_conflicts")
             result = result.assign(_compare(result, cluster, seed))
         results[name] = result

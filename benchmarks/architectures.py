@@ -11,6 +11,7 @@ import contextlib
 import logging
 import sys
 import tempfile
+import traceback
 import warnings
 from pathlib import Path
 
@@ -62,6 +63,7 @@ _EXTRA = {
     "granitemoehybrid": {"mamba_n_heads": 8, "layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"num_layers": 2},
     "mamba2": {"num_heads": 8},
 }
 
@@ -123,7 +125,7 @@ def judge(model):
         except cogex.CogexError as error:
             return "refused", str(error).rpartition("will not run it: ")[2]
         errors = [tiny.states_error(tree["toy"], model, tok, data.questions)]
-        run, head = tree["toy/answers/r"], stored_head(tree)
+        run, head, remark = tree["toy/answers/r"], stored_head(tree), ""
         for i, prompt in enumerate(run["prompt"].values[:, 0]):
             ids, said = tiny.encode(tok, prompt), []
             errors.append(
@@ -134,12 +136,15 @@ def judge(model):
                 said.append(int(tiny.plain_pass(model, ids + said)[1][-1].argmax()))
             said = [token for token in said if token not in run.attrs["stop_tokens"]]
             expected = tok.decode(said, clean_up_tokenization_spaces=False)
-            if run["reply"].values[i, 0, 0] != expected:
+            reply = run["reply"].values[i, 0, 0]
+            if reply != expected and reply != tiny.greedy_reply(model, tok, ids, 6):
                 return "wrong", "a greedy reply differs"
+            if reply != expected:
+                remark = "; equals generate, whose cache disagrees with the plain pass"
         right = all(error < 1e-4 for error in errors)
         return (
             "right" if right else "wrong",
-            f"{tree['toy'].attrs['path']}, error {max(errors):.0e}",
+            f"{tree['toy'].attrs['path']}, error {max(errors):.0e}{remark}",
         )
 
 
@@ -153,6 +158,7 @@ def main():
             try:
                 verdict, note = ("not built", model) if isinstance(model, str) else judge(model)
             except Exception as error:
+                traceback.print_exc()
                 verdict, note = "crashed", f"{type(error).__name__}: {error}"
         counts[f"right ({note.partition(',')[0]})" if verdict == "right" else verdict] += 1
         print(f"{kind:28}{verdict:11}{' '.join(note.split())[:110]}", flush=True)

@@ -17,10 +17,12 @@ def demo(folder: str, model: str) -> None:
     from cogex.report.tables import gap_tables
     from cogex.study import demo as job
 
-    print_tables(gap_tables(job.demo(folder, model=model), brief=True))
+    (measured,) = job.demo(folder, model=model).measured
+    print_tables(gap_tables(measured.main, brief=True))
     store = shlex.quote(str(Path(folder) / job.STORE))
     click.echo(
-        f"\nThe layer curve is in {Path(folder) / job.FIGURE}. Next, try to close the gap:\n"
+        f"\nThe report is in {Path(folder) / job.REPORT}, and the layer curve in "
+        f"{Path(folder) / job.FIGURE}.\nNext, try to close the gap:\n"
         f"  cogex answer {shlex.quote(model)} {store} --strategy likelihood\n"
         f"  cogex gap {store}"
     )

@@ -1,5 +1,6 @@
 """Settings. Each class serves the command line, the Python API and the saved record."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
@@ -13,6 +14,7 @@ from pydantic import (
 )
 
 from cogex.schemas.errors import SettingsError
+from cogex.schemas.layout import fingerprint
 from cogex.schemas.options import Pooling, Strategy
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -99,6 +101,27 @@ class AnswerSettings(Settings):
     @property
     def reply_tokens(self) -> int:
         return self.max_new_tokens or {"magic": 256, "verdict": 16}.get(self.strategy, 64)
+
+    @property
+    def run_name(self) -> str:
+        """The strategy, then each setting that is not the default: few-shot_greedy_shots-5."""
+        changed = self.model_dump(exclude_defaults=True, exclude={"strategy", "shorten"})
+        if self.reply_tokens == AnswerSettings(strategy=self.strategy).reply_tokens:
+            changed.pop("max_new_tokens", None)
+        if self.sentence:
+            changed["sentence"] = fingerprint(self.sentence)[:6]
+        words: list[str] = [self.strategy]
+        for key, value in {**changed.pop("sampling", {}), **changed}.items():
+            option = key.replace("_", "-")
+            flag = option if value else f"no-{option}"
+            words.append(flag if isinstance(value, bool) else f"{option}-{value}")
+        return "_".join(words)
+
+    def ablation_name(self, drops: Sequence[str], gradients: bool) -> str:
+        """The name of a run of ablations that asks in this way: drop-23_limit-50."""
+        words = [f"drop-{'+'.join(drops)}"] if drops else []
+        words += ["gradients"] if gradients else []
+        return "_".join(word for word in words + self.run_name.split("_") if word != "zero-shot")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -6,23 +6,24 @@ import os
 from importlib import resources
 from pathlib import Path
 
-import xarray as xr
-
-from cogex.analyze.gap import gap
 from cogex.questions.reading import read_questions
 from cogex.report.figures import plot_layers
+from cogex.report.results import Results
 from cogex.schemas.errors import StoreError
 from cogex.schemas.options import DEMO_FOLDER, DEMO_MODEL
 from cogex.schemas.questions import QuestionSet
 from cogex.store.questions import stored_questions
-from cogex.store.reading import datasets, open_store
+from cogex.store.reading import open_store
+from cogex.store.summary import store_info
+from cogex.store.verifying import verify_store
+from cogex.study.reporting import write_report
 
 log = logging.getLogger(__name__)
 
 STORE = "demo.zarr"
 FIGURE = "layers.png"
+REPORT = "report.html"
 _DATASET = "everyday"
-_RUN = "zero-shot"
 
 
 def demo_questions() -> QuestionSet:
@@ -31,34 +32,40 @@ def demo_questions() -> QuestionSet:
         return read_questions(path, name=_DATASET)
 
 
-def demo(folder: str | os.PathLike[str] = DEMO_FOLDER, *, model: str = DEMO_MODEL) -> xr.DataTree:
-    """Extract, answer, and return the gap. The store and the layer curve go in `folder`."""
-    store, questions = Path(folder) / STORE, demo_questions()
-    result = _finished(store, questions, model)
-    if result is None:
+def demo(folder: str | os.PathLike[str] = DEMO_FOLDER, *, model: str = DEMO_MODEL) -> Results:
+    """Extract, answer and analyse. The store, the layer curve and the report go in `folder`."""
+    folder, questions = Path(folder), demo_questions()
+    if _is_complete(folder / STORE, questions, model):
+        log.info(f"{folder / STORE} is complete, so the model is not loaded.")
+    else:
         from cogex.extract.answers import answer
         from cogex.extract.checkpoint import Checkpoint
         from cogex.extract.states import extract_states
 
         checkpoint = Checkpoint(model)
-        extract_states(checkpoint, questions, store)
-        answer(checkpoint, store, dataset=_DATASET)
-        result = gap(store, dataset=_DATASET, run=_RUN)
-    plot_layers(result, Path(folder) / FIGURE)
-    return result
+        extract_states(checkpoint, questions, folder / STORE)
+        answer(checkpoint, folder / STORE, dataset=_DATASET)
+    results = write_report(
+        folder / STORE,
+        folder / REPORT,
+        dataset=_DATASET,
+        analyses=("lens", "redundancy"),
+        cache=folder / "cache",
+    )
+    plot_layers(results.measured[0].main, folder / FIGURE)
+    return results
 
 
-def _finished(store: Path, questions: QuestionSet, model: str) -> xr.DataTree | None:
-    """The gap from an earlier demo's store, if that is whole, without loading the model.
-
-    A folder's weights can change under the same name, so only a hub model's store is trusted.
-    """
+def _is_complete(store: Path, questions: QuestionSet, model: str) -> bool:
+    """A folder's weights can change under the same name, so only a hub model's store is trusted."""
     with contextlib.suppress(StoreError):
-        tree = open_store(store)
-        node = datasets(tree, _DATASET)[_DATASET]
-        same = tree.attrs["model"]["name"] == model and not Path(model).is_dir()
-        if same and "hidden" in node and stored_questions(node) == questions:
-            result = gap(tree, dataset=_DATASET, run=_RUN)
-            log.info(f"{store} is complete, so the model was not loaded.")
-            return result
-    return None
+        held = store_info(store)
+        return bool(
+            held.root.model.name == model
+            and held.root.model.commit
+            and held.find(_DATASET, "states")
+            and held.find(_DATASET, "answers", "zero-shot")
+            and stored_questions(open_store(store).children[_DATASET]) == questions
+            and verify_store(store).ok
+        )
+    return False

@@ -108,7 +108,7 @@ def answers(path, data, replies, strategy="zero-shot", name=None, rotate=False, 
         kind="answers",
         model=opened.model.identity,
         rows="asked",
-        block_size=64,
+        block_size=max(64, len(replies) // 3),
         sizes={**dict(zip(spoken, replies.shape, strict=True)), "label": count, "spelling": 1},
         columns={
             "question_index": Column(dtype="int32", dims=("asked",)),

@@ -1,0 +1,48 @@
+"""The report: one HTML file that holds all that it shows."""
+
+import base64
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from cogex.report.browser import browser_data
+from cogex.report.exhibits import Exhibit, Picture
+from cogex.report.export import writing
+from cogex.report.methods import checkpoints_sheet, methods
+from cogex.report.rendering import figure_bytes
+from cogex.report.results import Results
+from cogex.report.summary import findings, headline
+
+
+def _asset(name: str) -> str:
+    return (resources.files(__package__) / name).read_text(encoding="utf-8")
+
+
+def _image(picture: Picture) -> str:
+    svg = figure_bytes(picture.draw(), "svg")
+    return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
+
+
+def write_page(results: Results, exhibits: Sequence[Exhibit], path: Path) -> None:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    questions, questions_note = browser_data(results)
+    page = environment.from_string(_asset("page.html")).render(
+        results=results,
+        headline=headline(results),
+        findings=findings(results),
+        shown=[exhibit for exhibit in exhibits if not exhibit.empty],
+        absent=[exhibit for exhibit in exhibits if exhibit.empty],
+        image=_image,
+        questions=questions,
+        questions_note=questions_note,
+        checkpoints=checkpoints_sheet(results),
+        methods=methods(results),
+        style=_asset("page.css"),
+        script=_asset("page.js"),
+    )
+    with writing(path):
+        path.write_text(page, encoding="utf-8")

@@ -1,0 +1,99 @@
+"""Analysis results on disk, outside the stores, as compressed JSON."""
+
+import contextlib
+import functools
+import gzip
+import json
+import logging
+import zlib
+from collections.abc import Callable, Iterator
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import xxhash
+
+from cogex.schemas.errors import StoreError
+from cogex.schemas.layout import fingerprint
+from cogex.store.files import LocalFiles
+
+log = logging.getLogger(__name__)
+
+_CODE = ("analyze", "questions", "schemas", "store")
+_LIBRARIES = ("cogex", "numpy", "scikit-learn", "scipy", "umap-learn")
+
+
+@functools.cache
+def _version() -> str:
+    """The code that computes results, which in a git checkout changes without its version."""
+    content = xxhash.xxh3_64(str([metadata.version(name) for name in _LIBRARIES]).encode())
+    for package in _CODE:
+        for file in sorted(resources.files(f"cogex.{package}").iterdir(), key=lambda f: f.name):
+            if file.name.endswith(".py"):
+                content.update(file.read_bytes())
+    return content.hexdigest()
+
+
+def cached(
+    folder: Path | None, name: str, key: object, compute: Callable[[], xr.DataTree]
+) -> xr.DataTree:
+    """The result for `key`, from the folder if it is there. Its warnings go in its attrs."""
+    files = LocalFiles(str(folder)) if folder else None
+    file = f"{name}-{fingerprint([key, _version()])}.json.gz"
+    unreadable = (StoreError, OSError, EOFError, zlib.error, ValueError, KeyError, TypeError)
+    with contextlib.suppress(*unreadable):
+        if files and (data := files.get(file)):
+            return _decode(json.loads(gzip.decompress(data)))
+    with _warnings() as warnings:
+        result = compute()
+    result.attrs["warnings"] = warnings
+    try:
+        if files:
+            text = json.dumps(_encode(result), default=lambda value: value.item())
+            files.put(file, gzip.compress(text.encode(), 3))
+    except StoreError as error:
+        log.warning(f"A result was not cached. {error}")
+    return result
+
+
+@contextlib.contextmanager
+def _warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            messages.append(record.getMessage())
+
+    collector, source = Collector(logging.WARNING), logging.getLogger("cogex.analyze")
+    source.addHandler(collector)
+    try:
+        yield messages
+    finally:
+        source.removeHandler(collector)
+
+
+def _encode(tree: xr.DataTree) -> dict[str, Any]:
+    return {
+        path: {
+            "attrs": group.attrs,
+            "coords": list(group.coords),
+            "variables": {
+                name: [array.dims, array.shape, array.dtype.str, array.values.ravel().tolist()]
+                for name, array in group.variables.items()
+            },
+        }
+        for path, group in tree.to_dict().items()
+    }
+
+
+def _decode(content: dict[str, Any]) -> xr.DataTree:
+    groups = {}
+    for path, group in content.items():
+        variables = {
+            name: (dims, np.array(values, dtype).reshape(shape))
+            for name, (dims, shape, dtype, values) in group["variables"].items()
+        }
+        groups[path] = xr.Dataset(variables, attrs=group["attrs"]).set_coords(group["coords"])
+    return xr.DataTree.from_dict(groups)

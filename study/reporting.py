@@ -1,0 +1,99 @@
+"""From stores to the report page and its exports."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from cogex.report.exhibits import exhibits
+from cogex.report.files import export_exhibits
+from cogex.report.page import write_page
+from cogex.report.results import Results
+from cogex.schemas.errors import SettingsError
+from cogex.schemas.report_options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS
+from cogex.store.files import Location
+from cogex.store.reading import datasets
+from cogex.study.analysing import Analyst, Subject
+
+
+def write_report(
+    stores: Location | Sequence[Location],
+    output: str | os.PathLike[str] = "report.html",
+    *,
+    title: str | None = None,
+    names: Sequence[str] = (),
+    tokens: Sequence[float | None] = (),
+    phases: Sequence[str] = (),
+    dataset: str | Sequence[str] = (),
+    method: str | Sequence[str] = ("pca", "svm"),
+    analyses: Sequence[str] = ANALYSES,
+    focus: str | None = None,
+    score_on: str | None = None,
+    export: str | os.PathLike[str] | None = None,
+    formats: Sequence[str] = ("pdf", "csv"),
+    cache: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    backend: str = "auto",
+    scheduler: str | None = None,
+) -> Results:
+    """Analyse stores and write one HTML page that opens offline. See docs/report.md.
+
+    Args:
+        stores: one, or several in the order of training.
+        analyses: which of "pairs", "umap", "lens", "redundancy" and "compare" to add to the gap.
+        focus: the dataset of Table 2 and the UMAP. Default: the first with verdicts, or the first.
+        export: a folder to save each figure and table in.
+        formats: any of "pdf", "svg" and "png" for the figures, and "csv" and "tex" for the tables.
+        cache: a folder to keep analysis results in, for later reports.
+        names, tokens, phases: as for `compare`.
+        dataset, method, score_on, seed, backend, scheduler: as for `probe`.
+    """
+    places = [stores] if isinstance(stores, str | os.PathLike) else list(stores)
+    check_formats(formats)
+    if Path(output).suffix.lower() not in (".html", ".htm"):
+        raise SettingsError(f"The report is a web page, so end its name in .html, not {output}.")
+    if unknown := set(analyses) - set(ANALYSES):
+        raise SettingsError(f"--analyses takes {', '.join(ANALYSES)}, not {min(unknown)!r}.")
+    for option, values in (("--name", names), ("--tokens", tokens), ("--phases", phases)):
+        if not places or len(values) not in (0, len(places)):
+            raise SettingsError(f"{option} has {len(values)} values for {len(places)} stores.")
+    subjects = [
+        Subject(
+            place,
+            names[i] if names else None,
+            phases[i] if phases else "",
+            tokens[i] if tokens else None,
+        )
+        for i, place in enumerate(places)
+    ]
+    held = list(dict.fromkeys(name for subject in subjects for name in datasets(subject.tree)))
+    wanted = [dataset] if isinstance(dataset, str) else dataset
+    if unknown := set(wanted) - set(held):
+        raise SettingsError(f"No store has {min(unknown)!r}. They have: {', '.join(held)}.")
+    analyst = Analyst(
+        methods=[method] if isinstance(method, str) else method,
+        analyses=analyses,
+        score_on=dict.fromkeys(wanted or held, score_on),
+        focus=focus,
+        seed=seed,
+        backend=backend,
+        scheduler=scheduler,
+        cache=Path(cache) if cache else None,
+    )
+    results = analyst.results(subjects, title)
+    publish(results, Path(output), export, formats)
+    return results
+
+
+def check_formats(formats: Sequence[str]) -> None:
+    known = (*FIGURE_FORMATS, *TABLE_FORMATS)
+    if unknown := set(formats) - set(known):
+        raise SettingsError(f"--format takes {', '.join(known)}, not {min(unknown)!r}.")
+
+
+def publish(
+    results: Results, page: Path, export: str | os.PathLike[str] | None, formats: Sequence[str]
+) -> None:
+    shown = exhibits(results)
+    write_page(results, shown, page)
+    if export is not None:
+        export_exhibits(results, shown, Path(export), formats)

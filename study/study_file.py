@@ -1,0 +1,90 @@
+"""Read a study file, and say which key is at fault if it cannot be used."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from cogex.questions.templates import check_template
+from cogex.schemas import study as schema
+from cogex.schemas.errors import SettingsError
+from cogex.schemas.reading import ReadOptions
+from cogex.schemas.study import Study
+
+_ENTRIES = {
+    "checkpoints": schema.CheckpointEntry,
+    "datasets": schema.DatasetEntry,
+    "options": ReadOptions,
+    "extract": schema.ExtractEntry,
+    "strategies": schema.StrategyEntry,
+    "ablations": schema.AblationEntry,
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML would keep the last of two equal keys, and so lose the first without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for i, (key, _) in enumerate(node.value):
+            if key.value in keys[:i]:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value} is given twice", key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def read_study(path: str | os.PathLike[str]) -> Study:
+    try:
+        content = yaml.load(Path(path).read_bytes(), _Loader)
+    except OSError as error:
+        raise SettingsError(f"Cannot read the study file {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SettingsError(f"{path}, line {line}: {error.problem}.") from error
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise SettingsError(f"{path} is not YAML text. Save it as UTF-8.") from error
+    if not isinstance(content, dict):
+        raise SettingsError(f"{path} must hold the keys `checkpoints:` and `datasets:`.")
+    try:
+        study = Study.model_validate(content)
+    except ValidationError as error:
+        # A list whose entries all fail is also reported as too short, and a union once a member.
+        faults = [e for e in error.errors() if e["type"] != "too_short"] or error.errors()
+        lines = {_key(fault): _describe(fault) for fault in reversed(faults)}
+        listed = "".join(f"\n  {key}{text}" for key, text in reversed(lines.items()))
+        raise SettingsError(f"{path} cannot be used:{listed}") from None
+    try:
+        check_template(study.extract.template or "{choice}")
+    except SettingsError as error:
+        raise SettingsError(f"{path} cannot be used:\n  extract.template: {error}") from None
+    return study
+
+
+def _key(fault: ErrorDetails) -> str:
+    """Such as "strategies[1].shots: ", without the labels that pydantic gives a union's members."""
+    key = ""
+    for part in fault["loc"]:
+        if isinstance(part, int):
+            key += f"[{part}]"
+        elif fault["type"] == "extra_forbidden" or (part.isidentifier() and part != "int"):
+            key += f".{part}"
+    return f"{key.lstrip('.')}: " if key else ""
+
+
+def _describe(fault: ErrorDetails) -> str:
+    if fault["type"] == "extra_forbidden":
+        *parents, key = (part for part in fault["loc"] if isinstance(part, str))
+        known = list((_ENTRIES.get(parents[-1], Study) if parents else Study).model_fields)
+        close = difflib.get_close_matches(key, known, 1)
+        hint = f"Did you mean `{close[0]}`?" if close else f"The keys are {', '.join(known)}."
+        return f"there is no such key. {hint}"
+    if fault["type"] == "missing":
+        return "this key is needed."
+    if fault["type"] == "value_error":
+        return fault["msg"].removeprefix("Value error, ").rstrip(".") + "."
+    return f"{fault['msg'][0].lower()}{fault['msg'][1:]}, not {fault['input']!r}."

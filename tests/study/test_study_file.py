@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import planted
+import pytest
+
+from cogex import load_catalog
+from cogex.study.study_file import read_study
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+BASE = "checkpoints: [./model]\ndatasets: [toy.jsonl]\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("datasets: [toy.jsonl]", "checkpoints: this key is needed"),
+        (BASE + "stratgies: []", "stratgies: there is no such key. Did you mean `strategies`?"),
+        (BASE + "strategies: [zero-shot, oneshot]", "strategies[1].strategy: input should be"),
+        (
+            BASE + "strategies: [{strategy: magic, shots: 3}]",
+            "strategies[0]: `shots` has no effect",
+        ),
+        (BASE + "strategies: [{strategy: magic, top_p: 3}]", "strategies[0]: `top_p` cannot be 3"),
+        (BASE + "strategies: [{strategy: magic, datasets: arc}]", "strategies[0].datasets: 'arc'"),
+        (BASE + "ablations: [{drop: 0}]", "ablations[0]: `drop` takes a block"),
+        (BASE + "extract: {template: '{question}'}", "extract.template: "),
+        (BASE + "datasets: [other.jsonl]", "line 3: datasets is given twice"),
+        (BASE + "focus: [", "line 3"),
+        ("checkpoints: [a/x, b/X]\ndatasets: [toy.jsonl]", "checkpoints[1].name: 'X' is taken"),
+        ("checkpoints: [{model: a, tokens: many}]\ndatasets: [a]", "checkpoints[0].tokens: "),
+        ("checkpoints: [{model: a, name: ../up}]\ndatasets: [a]", "checkpoints[0].name: "),
+        ("checkpoints: [a]\ndatasets: [{data: a, limit: -1}]", "datasets[0].limit: "),
+        ("checkpoints: [./a]\ndatasets: [toy.jsonl, ./lost.csv]", "datasets[1] (lost): "),
+        ("checkpoints: [./a]\ndatasets: [facts.jsonl]", "strategies: facts holds statements"),
+        ("- a", "must hold the keys"),
+    ],
+)
+def test_a_fault_is_named_by_its_key_before_any_work(text, message, cli, tmp_path):
+    planted.jsonl(tmp_path / "toy.jsonl", planted.questions())
+    planted.jsonl(tmp_path / "facts.jsonl", planted.questions(counts=(1,)))
+    (tmp_path / "study.yaml").write_text(text)
+    result = cli("run", tmp_path / "study.yaml")
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert not (tmp_path / "study").exists()
+
+
+def test_names_and_token_counts_have_short_forms(tmp_path):
+    (tmp_path / "study.yaml").write_text(
+        "checkpoints: [lab/a, {model: lab/a, revision: step1, tokens: 2.4T}, {model: b, tokens: 1e6}]\n"
+        "datasets: [arc-easy, data/mine.jsonl.gz]"
+    )
+    study = read_study(tmp_path / "study.yaml")
+    assert {c.name: c.tokens for c in study.checkpoints} == {"a": None, "a@step1": 2.4e12, "b": 1e6}
+    assert [dataset.name for dataset in study.datasets] == ["arc-easy", "mine"]
+
+
+def test_the_examples_are_valid():
+    assert {d.data for d in read_study(EXAMPLES / "paper.yaml").datasets} <= set(load_catalog())
+    assert all((EXAMPLES / d.data).is_file() for d in read_study(EXAMPLES / "small.yaml").datasets)
