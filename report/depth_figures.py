@@ -186,15 +186,19 @@ def _plateau(axes: Axes, result: xr.Dataset) -> None:
 
 
 def _predicted(axes: Axes, result: xr.Dataset) -> None:
-    for i, (run, trials) in enumerate(_runs(result).items()):
-        axes.plot(
-            trials["predicted"], trials["kl"], "o", color=colour(i), ms=4, label=legend_entry(run)
-        )
-    points = zip(*(result[key].values for key in ("skipped", "predicted", "kl")), strict=True)
-    for name, x, y in points:
-        axes.annotate(name, (x, y), (3, 2), textcoords="offset points", size="x-small")
+    runs = _runs(result)
+    for i, (run, trials) in enumerate(runs.items()):
+        label = legend_entry(run) if len(runs) > 1 else None
+        axes.plot(trials["predicted"], trials["kl"], "o", color=colour(i), ms=4, label=label)
     _kl_axis(axes, result["kl"])
     axes.set_xlabel("predicted: angular distance across the skipped blocks")
+    axes.autoscale_view()
+    points = np.column_stack([result["predicted"], result["kl"]])
+    places = (axes.transScale + axes.transLimits).transform(points)
+    for name, point, place in zip(result["skipped"].values, points, places, strict=True):
+        alone = (np.abs(places - place) < 0.03).all(1).sum() == 1  # Crowded names cannot be read.
+        if alone or point[0] == points[:, 0].min():
+            axes.annotate(name, point, (3, 2), textcoords="offset points", size="x-small")
 
 
 #: The variable that each panel needs, its title and its drawing.
