@@ -19,7 +19,7 @@ from cogex.store.files import Files, Location
 from cogex.store.places import absolute, bare, open_files, user_cache
 from cogex.store.reading import check_fit
 from cogex.store.remote import HubFiles
-from cogex.store.summary import StoreSummary, store_info
+from cogex.store.summary import StoreSummary, store_info, written
 from cogex.store.verifying import verify_store
 from cogex.store.writing import StoreWriter, check_model
 
@@ -122,7 +122,15 @@ def _fill(plan: Plan, root: RootRecord, destination: Location) -> None:
             )
     failures: list[records.DamageError] = []
     for (source, table), target in zip(plan, targets, strict=True):
-        if pending := target.pending():
+        pending = target.pending()
+        if table.identity == source.table.identity and len(pending) < table.blocks:
+            pairs = enumerate(zip(written(source), written(target), strict=True))
+            if other := {block for block, (a, b) in pairs if a and a != b}.difference(pending):
+                log.warning(
+                    f"{len(other)} finished blocks of {table.title} in {writer.files.name} come "
+                    "from another run, and differ from the source's. They are kept."
+                )
+        if pending:
             log.info(f"Copying {table.title}: {len(pending)} of {table.blocks} blocks.")
             failures += filter(None, each(functools.partial(_copy, source, target), pending))
     if failures:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from cogex.store import chunks, records
 from cogex.store.blocks import Blocks
 from cogex.store.files import Files, LocalFiles, Location
 from cogex.store.places import cache_folder, open_files
+
+log = logging.getLogger(__name__)
 
 Source = Location | xr.DataTree
 
@@ -34,7 +37,10 @@ def open_store(path: Location, *, cache: Location | None = None) -> xr.DataTree:
     """
     files, folder = open_files(path), cache_folder(path, cache)
     kept = LocalFiles(folder) if folder and files.remote else None
-    return _open(files, records.read_root(files), "_digest", kept)
+    root = records.read_root(files)
+    if bits := [cut.keep_bits for cut in root.cuts if cut.keep_bits]:
+        log.info(f"The states in {files.name} were rounded to {min(bits)} mantissa bits.")
+    return _open(files, root, "_digest", kept)
 
 
 def open_questions(path: Location) -> xr.DataTree:

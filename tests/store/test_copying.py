@@ -39,7 +39,9 @@ def test_a_cut_copy_records_its_cut_and_is_mended_by_the_printed_command(cli, st
     rounded = tree["toy"]["hidden"].values
     np.testing.assert_allclose(rounded, full, rtol=2**-8)
     assert not (rounded.view(np.uint32) & 0xFFFF).any()
-    assert cogex.probe("cut")["toy"]["selected_layer"].item() == 2
+    probed = cli("probe", "cut", "--json")
+    assert json.loads(probed.stdout)[0]["layer"] == 2
+    assert "rounded to 7 mantissa bits" in probed.stderr
     record = json.loads(cli("info", "cut", "--json").stdout)["copies"]
     made = {"datasets": ["toy"], "layers": [0, 2], "head": False, "keep_bits": 7}
     assert record == [{"source": "toy.zarr", "cut": made}]
@@ -105,6 +107,14 @@ def test_a_copy_is_read_back(original, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalFiles, "put", lambda s, k, data: put(s, k, data[k == SHARD :]))
     with pytest.raises(StoreError, match="just after it was written"):
         copy_store(original, tmp_path / "copy")
+
+
+def test_finished_work_from_another_run_is_kept_with_a_warning(original, tmp_path, caplog):
+    other = planted.store(tmp_path / "other", stored.data(), block_size=8)
+    before = stored.contents(other)[SHARD]
+    copy_store(original, other)
+    assert "2 finished blocks of toy/states" in caplog.text
+    assert stored.contents(other)[SHARD] == before
 
 
 def test_a_backup_mends_its_original(original, store, tmp_path):

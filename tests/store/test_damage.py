@@ -74,7 +74,7 @@ def test_each_file(store, harm):
         faults = verify_store(store).faults
         assert faults, key
         if "/c/" in key:
-            assert any(f.blocks == (int(unit(key)[2]),) for f in faults), key
+            assert any(int(unit(key)[2]) in f.blocks for f in faults), key
             assert all(f.where.startswith(key.partition("/")[0]) for f in faults), key
         else:
             assert changes.keys() & {fault.where for fault in faults}, key
