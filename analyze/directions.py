@@ -140,8 +140,10 @@ def save_directions(directions: xr.DataTree, path: str | os.PathLike[str]) -> No
     path = Path(path)
     if path.suffix.lower() != ".safetensors":
         raise SettingsError(f"Directions are saved as safetensors. End {path} in .safetensors.")
-    tensors, records = {}, {}
-    for name, node in directions.children.items():
+    tensors: dict[str, Array] = {}
+    records = {}
+    for name, child in directions.children.items():
+        node = child.to_dataset()
         if "seen" not in node:
             raise SettingsError("save_directions takes the result of fit_directions.")
         tensors |= {f"{name}/{key}": np.ascontiguousarray(node[key].values) for key in _DIMS}
@@ -158,7 +160,7 @@ def save_directions(directions: xr.DataTree, path: str | os.PathLike[str]) -> No
 def load_directions(path: str | os.PathLike[str]) -> xr.DataTree:
     """Read a file that `save_directions` wrote."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != _FORMAT:
                 raise ValueError("cogex did not write it")

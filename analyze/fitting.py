@@ -203,7 +203,7 @@ def _score(
         random * fitted["random_sign"].values,
         shuffled["shuffled_weight"].values.reshape(-1, width).T,
     ]
-    offsets = [fitted["offset"], np.zeros(RANDOM_DIRECTIONS), shuffled["shuffled_offset"]]
-    offset = np.concatenate([np.ravel(part) for part in offsets])
+    offsets = shuffled["shuffled_offset"].values.ravel()
+    offset = np.concatenate([fitted["offset"].values, np.zeros(RANDOM_DIRECTIONS), offsets])
     centre, keep = fitted["centre"].values, fitted.sizes["probe"]
     return score_layer(stored, examples, centre, np.hstack(weights), offset, keep)

@@ -168,8 +168,8 @@ def _transfer(
     """Score a dataset with directions from anywhere, but never on a text that shaped them."""
     split, source = scored_split(data, score_on), fitted.attrs["trained_on"]
     labelled = labelled_splits(data)[split]
-    seen = np.isin(text_keys(data), fitted["seen"].values).any(1)
-    rows = [i for i in labelled if not seen[i]]
+    seen = np.isin(text_keys(data), fitted["seen"].values)
+    rows = [i for i in labelled if not seen[i].any()]
     if not rows:
         raise QuestionsError(
             f"Every {split} question of {data.name} was used to fit or select the directions "

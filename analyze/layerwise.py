@@ -69,7 +69,7 @@ class Plan:
         if self.examples.labels.statements:
             for places, states in pieces:
                 total += states[:, 0].sum(0, np.float64, where=places[:, None] < self.fit.stop)
-        return (total / self.fit.stop).astype(np.float32)
+        return np.asarray(total / self.fit.stop, np.float32)
 
     def load(self, stored: xr.Variable) -> tuple[Layer, Array]:
         """The whole layer, and its `centre`."""

@@ -43,7 +43,7 @@ def probe(
     if save_directions:
         if directions:
             raise click.UsageError("With --directions nothing is fitted, so none can be saved.")
-        sources = {"dataset": train_on or settings["dataset"]}
+        sources: dict[str, Any] = {"dataset": train_on or settings["dataset"]}
         fitting.save_directions(
             fitting.fit_directions(store, **settings | sources), save_directions
         )

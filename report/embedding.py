@@ -26,7 +26,7 @@ def umap_records(results: xr.DataTree) -> list[Plain]:
     return [
         {
             "dataset": name,
-            **node.attrs,
+            **{str(key): value for key, value in node.attrs.items()},
             "points": node.sizes["point"],
             "boundaries": [
                 {"judge": judge, **take(row, _KEYS)}
