@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -88,8 +89,11 @@ def _begun(store: Location) -> list[tuple[QuestionSet, ExtractSettings]]:
     """The questions and settings of each dataset that has states."""
     begun = []
     for table in states_tables(store):
+        recorded: dict[str, Any] = {
+            k: table.settings.get(k) for k in ("template", "chat", "pooling")
+        }
         settings = ExtractSettings(
-            **{key: table.settings.get(key) for key in ("template", "chat", "pooling")},
+            **recorded,
             layers=table.layers,
             shorten=bool(table.details.get("shortened")),
             block_size=table.block_size,

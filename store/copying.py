@@ -55,9 +55,9 @@ def copy_store(
     if keep_bits is not None and not 1 <= keep_bits < _MANTISSA:
         raise SettingsError(f"--keep-bits takes 1 to {_MANTISSA - 1}, not {keep_bits}.")
     if layers is not None:
-        layers = sorted({n + root.model.blocks + 1 if n < 0 else n for n in layers})
+        layers = tuple(sorted({n + root.model.blocks + 1 if n < 0 else n for n in layers}))
     names = sorted({dataset} if isinstance(dataset, str) else set(dataset))
-    cut = Cut(datasets=names or None, layers=layers, head=head, keep_bits=keep_bits)
+    cut = Cut(datasets=tuple(names) or None, layers=layers, head=head, keep_bits=keep_bits)
     plan = [(Blocks(files, table), _cut(table, cut)) for table in _chosen(files, root, cut)]
     name = files.name if "://" in files.name else Path(absolute(source)).resolve().name
     root = root.model_copy(update={"copies": (*root.copies, CopyRecord(source=name, cut=cut))})

@@ -230,7 +230,7 @@ class HubFiles(HttpFiles):
         self.name = url.rstrip("/")
         self._hub = HfFileSystem()
         self._place: Any = self._attempt("open", "", lambda: self._hub.resolve_path(self.name))
-        place = self._place
+        place: Any = self._place
         if not hasattr(place, "repo_id"):
             raise StoreError(f"{self.name} is no repository. Use hf://datasets/OWNER/NAME/FOLDER.")
         address = hf_hub_url(

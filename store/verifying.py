@@ -76,9 +76,9 @@ def verify_store(store: Location) -> Verification:
             faults.append(Fault(key, problem, (), mender.file(key)))
     for table in tables:
         blocks = defaultdict(list)
-        for block, problem in enumerate(each(Blocks(files, table).problem, range(table.blocks))):
-            if problem:
-                blocks[problem].append(block)
+        for block, wrong in enumerate(each(Blocks(files, table).problem, range(table.blocks))):
+            if wrong:
+                blocks[wrong].append(block)
         faults += [Fault(table.title, p, tuple(b), mender.table(table)) for p, b in blocks.items()]
     begun = {path.partition("/")[0] for path in paths if not path.endswith("/questions_digest")}
     for name in sorted({table.dataset for table in tables} - begun):
