@@ -1,12 +1,21 @@
 """The `cogex` command."""
 
 import logging
-import pkgutil
-from importlib import import_module
 
 import click
 
-from cogex import commands
+from cogex.commands import (
+    ablate,
+    analyze,
+    answer,
+    demo,
+    depth,
+    extract,
+    questions,
+    stores,
+    study,
+    umap,
+)
 from cogex.schemas.errors import CogexError
 
 
@@ -19,6 +28,10 @@ class _Notes(logging.Handler):
 
 
 class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of the work, not of the alphabet."""
+        return list(self.commands)
+
     def invoke(self, ctx: click.Context) -> object:
         log, notes = logging.getLogger("cogex"), _Notes()
         level = log.level
@@ -39,7 +52,23 @@ def main() -> None:
     """Measure what a language model knows against what it says."""
 
 
-for _module in pkgutil.iter_modules(commands.__path__):
-    for _member in vars(import_module(f"cogex.commands.{_module.name}")).values():
-        if isinstance(_member, click.Command):
-            main.add_command(_member)
+for _command in (
+    demo.demo,
+    questions.questions,
+    questions.datasets,
+    extract.extract,
+    answer.answer,
+    ablate.ablate,
+    analyze.probe,
+    analyze.gap,
+    umap.umap,
+    depth.redundancy,
+    depth.lens,
+    depth.compare,
+    study.report,
+    study.run,
+    stores.info,
+    stores.verify,
+    stores.copy,
+):
+    main.add_command(_command)

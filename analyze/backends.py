@@ -44,7 +44,9 @@ class Backend:
         return LinearSVC(C=c, class_weight="balanced", dual=False, random_state=0)
 
     def logistic(self, c: float) -> Any:
-        return LogisticRegression(C=c, class_weight="balanced", max_iter=_ITERATIONS)
+        model = LogisticRegression(class_weight="balanced", max_iter=_ITERATIONS)
+        # From scikit-learn 1.10, alpha = 1 / C takes the place of C.
+        return model.set_params(**{"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c})
 
     def umap(self, rows: Array, neighbours: int, min_dist: float, seed: int) -> Array:
         with warnings.catch_warnings():

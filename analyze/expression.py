@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
-from scipy.special import logsumexp
 
+from cogex.analyze.heads import label_scores
 from cogex.analyze.scoring import Array, Labels
 from cogex.questions.replies import parse_answer, parse_verdict
 from cogex.questions.templates import rotated
@@ -71,10 +71,8 @@ def _likelihood(
 
 def _label_scores(run: xr.Dataset) -> Array:
     """(question, variant, label): each label's logit over all its spellings, or NaN."""
-    logits = run["label_logit"].values.astype(np.float64)
-    known = ~np.isnan(logits)
-    scores = logsumexp(np.where(known, logits, np.finfo(np.float32).min), axis=-1)
-    return np.where(known.any(-1), scores, np.nan)
+    logits = run["label_logit"].values
+    return np.where(np.isnan(logits).all(-1), np.nan, label_scores(logits))
 
 
 def _credit_if_known(labels: Labels, scores: Array) -> Array:

@@ -66,6 +66,9 @@ def probe(
     flag_value="-",
     help="Export one row a question to a .csv or .jsonl file, or else print the rows.",
 )
+@options.backend_option
+@options.scheduler_option
+@options.memory_option
 def gap(
     store: str, plot: str | None, as_json: bool, questions: str | None, **settings: Any
 ) -> None:

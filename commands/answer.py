@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from cogex.commands import options
-from cogex.commands.data_options import DataFlags, data_options
+from cogex.commands.asking_options import asking_options
 from cogex.commands.worker_options import say_done, worker_options
 from cogex.schemas.options import Strategy
 
@@ -21,12 +20,6 @@ if TYPE_CHECKING:
 @options.model_options
 @click.argument("store")
 @click.option("--strategy", type=click.Choice(get_args(Strategy)), help="Default: zero-shot.")
-@click.option("--dataset", multiple=True, help="Only this dataset; or with --data, its name.")
-@click.option(
-    "--split",
-    type=click.Choice(["train", "validation", "test", "all"]),
-    help="The questions to ask. Default: those that probes are scored on.",
-)
 @click.option("--greedy", is_flag=True, help="Take the likeliest token instead of sampling.")
 @click.option("--temperature", type=float, help="Default: 1.2.")
 @click.option("--top-p", type=float, help="Default: 0.9.")
@@ -43,17 +36,11 @@ if TYPE_CHECKING:
 @click.option("--shots", type=int, help="For few-shot: how many examples. Default: 2.")
 @click.option("--sentence", help="For magic: what to add. Default: the paper's sentence.")
 @click.option("--samples", type=int, help="For repeated: how many replies. Default: 8.")
-@options.chat_option
-@options.shorten_option
-@click.option("--data", multiple=True, help="Add these questions to the store, and ask them.")
 @worker_options
-@data_options
+@asking_options
 def answer(
     load: Callable[[], Checkpoint],
     store: str,
-    dataset: tuple[str, ...],
-    data: tuple[str, ...],
-    data_flags: DataFlags,
     **values: Any,
 ) -> None:
     """Store a model's answers to the questions in STORE, or to --data.
@@ -64,24 +51,8 @@ def answer(
 
     given = {key: value for key, value in values.items() if value is not None}
     sampling = Sampling(**{key: given.pop(key) for key in Sampling.model_fields if key in given})
-    flags = dataclasses.replace(data_flags, name=None)
-    if data or flags.train or flags.validation or flags.test:
-        if len(dataset) > 1:
-            raise click.UsageError("With --data, --dataset gives the one new dataset its name.")
-        given["data"] = dataclasses.replace(flags, name=next(iter(dataset), None)).read(data)
-    elif dataclasses.replace(flags, limit=None).given:
-        raise click.UsageError("The options for reading questions need --data.")
-    elif flags.limit and not flags.limit.isdecimal():
-        raise click.UsageError("Without --data, --limit takes one number; see also --split.")
-    else:
-        given |= {"dataset": dataset, "limit": int(flags.limit) if flags.limit else None}
     checkpoint = load()
     from cogex.extract import answers
 
-    tree = answers.answer(checkpoint, store, name=data_flags.name, sampling=sampling, **given)
+    tree = answers.answer(checkpoint, store, sampling=sampling, **given)
     say_done(given["workers"], "answers", tree.encoding["source"], "`cogex gap`")
-
-
-for _option in answer.params:
-    if isinstance(_option, click.Option) and _option.name == "name":
-        _option.help = "The run's name. Default: the strategy, and any setting that is changed."

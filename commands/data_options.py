@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from cogex.commands.options import Command, stack
 from cogex.schemas.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ _OPTIONS = (
     click.option("--train", metavar="PATH", help="The file or folder of training questions."),
     click.option("--validation", metavar="PATH", help="That of validation questions."),
     click.option("--test", metavar="PATH", help="That of test questions."),
-    click.option("--name", help="The dataset's name. Default: its file's or folder's."),
     click.option(
         "--limit", metavar="N", help="A seeded sample: N of each split, or train=120,test=200."
     ),
@@ -154,14 +154,18 @@ def _pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
-def data_options(command: Callable[..., None]) -> Callable[..., None]:
+def data_flags_option(name_help: str) -> Callable[[Command], Command]:
     """Add the data flags to a click command, which receives them as `data_flags: DataFlags`."""
 
-    @functools.wraps(command)
-    def gather(*args: Any, **values: Any) -> None:
-        flags = {field.name: values.pop(field.name) for field in dataclasses.fields(DataFlags)}
-        command(*args, data_flags=DataFlags(**flags), **values)
+    def add(command: Command) -> Command:
+        @functools.wraps(command)
+        def gather(*args: Any, **values: Any) -> None:
+            flags = {field.name: values.pop(field.name) for field in dataclasses.fields(DataFlags)}
+            command(*args, data_flags=DataFlags(**flags), **values)
 
-    for option in reversed(_OPTIONS):
-        option(gather)
-    return gather
+        return stack(click.option("--name", help=name_help), *_OPTIONS)(gather)
+
+    return add
+
+
+data_options = data_flags_option("The dataset's name. Default: its file's or folder's.")

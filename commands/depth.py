@@ -1,37 +1,19 @@
 """`cogex lens`, `cogex redundancy` and `cogex compare`."""
 
-import re
 from collections.abc import Callable
 from typing import Any, get_args
 
 import click
 
 from cogex.commands import options
+from cogex.commands.checkpoint_options import stores_options, training_options
 from cogex.commands.options import Command, stack
 from cogex.commands.output import print_json, print_tables
 from cogex.schemas.options import Method
 
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
-
-
-def _items(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[str]:
-    return [item.strip() for text in texts for item in text.split(",")]
-
 
 def _probes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
-    return [name for name in _items(context, option, texts) if name != "none"]
-
-
-def _tokens(
-    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
-) -> list[float | None]:
-    counts: list[float | None] = []
-    for item in _items(context, option, texts):
-        match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d+)?)([kmbt]?)|-", item.lower())
-        if not match:
-            raise click.BadParameter(f"{item!r} is no count. Write, for example, 700B,1.5T,-.")
-        counts.append(float(match[1]) * _UNITS[match[2]] if match[1] else None)
-    return counts
+    return [name for name in options.listed(context, option, texts) if name != "none"]
 
 
 def _shared(*methods: Method) -> Callable[[Command], Command]:
@@ -56,12 +38,6 @@ def _shared(*methods: Method) -> Callable[[Command], Command]:
     )
 
 
-_stores = stack(
-    click.argument("stores", metavar="STORE...", nargs=-1, required=True),
-    click.option("--name", "names", multiple=True, help="What to call a store. Once for each."),
-)
-
-
 @click.command()
 @click.argument("store")
 @click.option("--run", help="The run of zero-shot answers. Default: the largest.")
@@ -81,7 +57,7 @@ def lens(store: str, plot: str | None, as_json: bool, **settings: Any) -> None:
 
 
 @click.command()
-@_stores
+@stores_options
 @click.option("--tolerance", default=0.05, help="A plateau's depth in accuracy. Default: 0.05.")
 @click.option("--sample", default=1024, help="The most prompts for CKA. Default: 1024.")
 @_shared("pca")
@@ -111,21 +87,8 @@ def redundancy(
 
 
 @click.command()
-@_stores
-@click.option(
-    "--tokens",
-    metavar="LIST",
-    multiple=True,
-    callback=_tokens,
-    help="The training tokens that each has seen in all, as in 700B,1.5T,- (unknown).",
-)
-@click.option(
-    "--phases",
-    metavar="LIST",
-    multiple=True,
-    callback=_items,
-    help="Each one's phase, as in pretraining,pretraining,SFT.",
-)
+@stores_options
+@training_options
 @click.option("--run", multiple=True, help="Only this run of answers. Repeatable.")
 @click.option("--sample", default=1024, help="The most prompts for head drift. Default: 1024.")
 @_shared("pca", "svm")

@@ -30,7 +30,8 @@ def _layers(_: click.Context, __: click.Parameter, text: str | None) -> list[int
     return layers
 
 
-def _methods(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+def listed(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    """The callback of an option that can be repeated, or take several values with commas."""
     return [name.strip() for text in texts for name in text.split(",")]
 
 
@@ -106,7 +107,7 @@ def probe_options(*methods: Method) -> Callable[[Command], Command]:
             multiple=True,
             default=methods,
             show_default=True,
-            callback=_methods,
+            callback=listed,
             help="The probe. Repeatable.",
         ),
         layers_option,

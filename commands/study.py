@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from cogex.commands import options
+from cogex.commands.checkpoint_options import stores_options, training_options
 from cogex.commands.worker_options import worker_options
-from cogex.schemas.options import Method
-from cogex.schemas.report_options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS
+from cogex.schemas.options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS, Method
 
 if TYPE_CHECKING:
     from cogex.report.results import Results
 
 
-def _words(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> list[str]:
-    return [word.strip() for text in texts for word in text.split(",") if word.strip()]
-
-
-def _list_option(*names: str, choices: tuple[str, ...], default: str, purpose: str) -> Any:
+def _list_option(
+    *names: str, choices: tuple[str, ...], default: str, purpose: str
+) -> Callable[[options.Command], options.Command]:
     return click.option(
         *names,
         metavar="LIST",
         multiple=True,
         default=[default],
-        callback=_words,
+        callback=options.listed,
         help=f"{purpose}: any of {', '.join(choices)}. Default: {default}.",
     )
 
@@ -75,10 +74,10 @@ def run(study: str, **settings: Any) -> None:
 
 
 @click.command()
-@click.argument("stores", nargs=-1, required=True)
+@stores_options
 @click.option("-o", "--output", default="report.html", show_default=True, help="The page to write.")
 @click.option("--title", help="The page's title.")
-@click.option("--name", "names", multiple=True)
+@training_options
 @options.dataset_option
 @_list_option("--method", choices=get_args(Method), default="pca,svm", purpose="The probes")
 @_list_option(

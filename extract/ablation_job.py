@@ -48,10 +48,7 @@ class AblationJob(SpokenJob):
             )
 
     def _default_name(self, unusual: AnswerSettings) -> str:
-        words = [f"drop-{'+'.join(self.drops)}"] if self.drops else []
-        words += ["gradients"] if self.gradients else []
-        asking = super()._default_name(unusual).split("_")
-        return "_".join(word for word in words + asking if word != "zero-shot")
+        return unusual.ablation_name(self.drops, self.gradients)
 
     def _can_score(self, question: Question) -> bool:
         spelt = (self.label_tokens[: len(question.choices)] >= 0).any(1)

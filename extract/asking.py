@@ -8,7 +8,7 @@ from cogex.extract.jobs import Job
 from cogex.questions.roles import scored_split
 from cogex.questions.sampling import sample
 from cogex.schemas.errors import QuestionsError
-from cogex.schemas.layout import Attributes, Column, Kind, Table, check_name, fingerprint
+from cogex.schemas.layout import Attributes, Column, Kind, Table, check_name
 from cogex.schemas.questions import QuestionSet
 from cogex.schemas.settings import AnswerSettings
 
@@ -59,7 +59,7 @@ class AskingJob(Job):
         self.description = f"{data.name}: {self.run}"
 
     def _default_name(self, unusual: AnswerSettings) -> str:
-        return _run_name(unusual)
+        return unusual.run_name
 
     def _table(
         self,
@@ -87,18 +87,3 @@ class AskingJob(Job):
                 "tokens": self.survey.fingerprint,
             },
         )
-
-
-def _run_name(settings: AnswerSettings) -> str:
-    """The strategy, then each setting that is not the default: few-shot_greedy_shots-5."""
-    changed = settings.model_dump(exclude_defaults=True, exclude={"strategy", "shorten"})
-    if settings.reply_tokens == AnswerSettings(strategy=settings.strategy).reply_tokens:
-        changed.pop("max_new_tokens", None)
-    if settings.sentence:
-        changed["sentence"] = fingerprint(settings.sentence)[:6]
-    words: list[str] = [settings.strategy]
-    for key, value in {**changed.pop("sampling", {}), **changed}.items():
-        option = key.replace("_", "-")
-        flag = option if value else f"no-{option}"
-        words.append(flag if isinstance(value, bool) else f"{option}-{value}")
-    return "_".join(words)

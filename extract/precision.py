@@ -48,5 +48,5 @@ def in_float32(model: torch.nn.Module) -> Iterator[None]:
 
 def relative_errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The error of each vector along the last dimension, as a share of its norm."""
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    errors: torch.Tensor = (found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
     return errors.nan_to_num(torch.inf)

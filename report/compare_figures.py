@@ -35,15 +35,17 @@ def plot_comparison(
     """
     if unknown := set(parts) - _PARTS.keys():
         raise SettingsError(f"`parts` takes {', '.join(_PARTS)}, not {unknown.pop()!r}.")
-    return draw_panels([panel for part in parts for panel in _panels(results, part)], path)
+    return draw_panels(
+        [panel for part in parts for panel in comparison_panels(results, part)], path
+    )
 
 
 def comparison_parts(results: xr.DataTree) -> list[Part]:
     """The parts that `plot_comparison` can draw from this result."""
-    return [part for part in get_args(Part) if _panels(results, part)]
+    return [part for part in get_args(Part) if comparison_panels(results, part)]
 
 
-def _panels(results: xr.DataTree, part: Part) -> list[Panel]:
+def comparison_panels(results: xr.DataTree, part: Part) -> list[Panel]:
     variables, panels = _PARTS[part]
     found = {name: node.to_dataset() for name, node in results.children.items()}
     found = {name: result for name, result in found.items() if any(v in result for v in variables)}

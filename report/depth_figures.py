@@ -121,16 +121,19 @@ def plot_redundancy(
         names: what to call each store in the titles, if there are several.
     """
     trees = [results] if isinstance(results, xr.DataTree) else results
-    panels = []
-    for tree, store in zip(trees, names or [t.attrs["model"]["name"] for t in trees], strict=True):
-        for name, node in tree.children.items():
-            result, title = node.to_dataset(), f"{store}, {name}" if len(trees) > 1 else name
-            panels += [
-                Panel(f"{title}: {what}", draw, result)
-                for key, (what, draw) in _REDUNDANCY.items()
-                if key in result
-            ]
-    return draw_panels(panels, path)
+    names = names or [tree.attrs["model"]["name"] for tree in trees]
+    prefixes = [f"{name}, " if len(trees) > 1 else "" for name in names]
+    pairs = zip(trees, prefixes, strict=True)
+    return draw_panels([panel for pair in pairs for panel in redundancy_panels(*pair)], path)
+
+
+def redundancy_panels(results: xr.DataTree, prefix: str) -> list[Panel]:
+    return [
+        Panel(f"{prefix}{name}: {what}", draw, node.to_dataset())
+        for name, node in results.children.items()
+        for key, (what, draw) in _REDUNDANCY.items()
+        if key in node.variables
+    ]
 
 
 def _norm(axes: Axes, result: xr.Dataset) -> None:

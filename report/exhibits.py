@@ -10,9 +10,8 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from cogex.report import paper_tables as tables
-from cogex.report.compare_figures import Part
-from cogex.report.compare_figures import _panels as comparison_panels
-from cogex.report.depth_figures import _REDUNDANCY, plot_lens
+from cogex.report.compare_figures import Part, comparison_panels
+from cogex.report.depth_figures import plot_lens, redundancy_panels
 from cogex.report.depth_records import lens_records, redundancy_records
 from cogex.report.depth_tables import lens_finding, redundancy_findings
 from cogex.report.embedding import boundary_finding, plot_umap, umap_records
@@ -48,15 +47,6 @@ class Exhibit:
     @property
     def empty(self) -> bool:
         return not self.pictures and not self.sheet
-
-
-def redundancy_panels(tree: xr.DataTree, prefix: str) -> list[Panel]:
-    return [
-        Panel(f"{prefix}{name}: {what}", draw, node.to_dataset())
-        for name, node in tree.children.items()
-        for key, (what, draw) in _REDUNDANCY.items()
-        if key in node.to_dataset()
-    ]
 
 
 def _sheet(rows: Sequence[Plain]) -> Sheet | None:
@@ -132,7 +122,7 @@ def exhibits(results: Results) -> list[Exhibit]:
     ways = {
         kind
         for measured, tree in results.having("gap")
-        for kind in tree.children[measured.data.name]["kind"].values
+        for kind in tree.children[measured.data.name].to_dataset()["kind"].values
     }
     unasked = [way for way in ("few-shot", "magic", "repeated") if way not in ways]
     verdicts = tables.verdicts(results)

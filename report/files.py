@@ -8,9 +8,9 @@ from cogex.report.exhibits import Exhibit
 from cogex.report.export import write_rows, writing
 from cogex.report.methods import checkpoints_sheet
 from cogex.report.records import question_records
-from cogex.report.rendering import figure_bytes
 from cogex.report.results import Results
-from cogex.schemas.report_options import FIGURE_FORMATS
+from cogex.report.style import save_figure
+from cogex.schemas.options import FIGURE_FORMATS
 
 
 def export_exhibits(
@@ -37,5 +37,4 @@ def export_exhibits(
             words = "-".join(re.findall(r"[^\W_]+", picture.label.lower()))[:60]
             figure = picture.draw()
             for kind in kinds:
-                with writing(path := folder / f"{exhibit.key}-{number}-{words}.{kind}"):
-                    path.write_bytes(figure_bytes(figure, kind))
+                save_figure(figure, folder / f"{exhibit.key}-{number}-{words}.{kind}")

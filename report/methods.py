@@ -69,7 +69,7 @@ def _states(measured: Measured) -> Iterable[str]:
         mean = settings.get("pooling") == "mean"
         where = "averaged over the choice's tokens" if mean else "read at the last token"
         yield f"Hidden states were {where} of the prompt “{settings['template']}”."
-        yield "Layer 0 is the first block's input, and layer i block i's output, before any final norm."
+        yield "Layer 0 is the first block's input, and layer i the unnormalised output of block i."
         yield f"The chat template was {'' if settings['chat'] else 'not '}applied."
         if details.get("shortened"):
             yield f"The passages of {details['shortened']} questions were cut to fit the model."

@@ -1,7 +1,7 @@
 """Show a store or a result as the tables that its command prints."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import xarray as xr
@@ -15,7 +15,7 @@ from cogex.store.summary import store_info
 
 _WIDTH = 110
 #: A variable that marks each kind of result, and its tables. The first match decides.
-_KINDS = {
+_KINDS: dict[str, Callable[[xr.DataTree], Iterable[RenderableType]]] = {
     "checkpoint": compare_tables.comparison_tables,
     "lens": depth_tables.lens_tables,
     "cka": lambda result: depth_tables.redundancy_tables([result], store_names([result])),
@@ -49,7 +49,7 @@ class Shown:
 
 
 def show(thing: Location | xr.DataTree) -> Shown:
-    """The tables of a store, or of any analysis's result. End a notebook's cell with it, or print it."""
+    """The tables of a store or a result. End a notebook's cell with this, or print it."""
     return Shown(list(_tables(thing)))
 
 

@@ -192,7 +192,7 @@ def example(results: Results) -> list[Plain]:
     probe = record["probes"][-1]["method"] if record["probes"] else None
     unsaid = (r for r in rows if r.get(f"{probe} right") == 1 and r[f"{said} right"] == 0)
     chosen = next(unsaid, rows[0])
-    found = [
+    found: list[Plain] = [
         {"part": "question", "text": f"{chosen['context']}\n{chosen['question']}".strip()},
         {"part": "choices", "text": " | ".join(chosen["choices"])},
         {"part": "answer", "text": " | ".join(chosen["answer"])},

@@ -4,6 +4,7 @@ import functools
 import io
 import logging
 import warnings
+from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
@@ -16,7 +17,7 @@ _OWN_FONT = "DejaVu Sans"
 #: The rest are for viewers of an SVG, who may lack that one.
 _FAMILIES = f"'{_OWN_FONT}', Verdana, sans-serif"
 #: Text stays text, and equal figures give equal bytes.
-_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "cogex", "pdf.fonttype": 42}
+_SETTINGS: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "cogex", "pdf.fonttype": 42}
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cogex.report.export import writing
+from cogex.report.rendering import figure_bytes
 from cogex.schemas.errors import SettingsError
 
 #: Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -42,4 +43,4 @@ def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
     if path.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise SettingsError(f"Cannot tell what to write to {path}. Use .png, .pdf or .svg.")
     with writing(path):
-        figure.savefig(path, dpi=150)
+        path.write_bytes(figure_bytes(figure, path.suffix[1:].lower()))

@@ -17,18 +17,14 @@ from pydantic import (
 from cogex.schemas.drops import spell_drops
 from cogex.schemas.errors import SettingsError
 from cogex.schemas.layout import check_name
-from cogex.schemas.options import Dtype, Method, Pooling, Strategy
+from cogex.schemas.options import ANALYSES, Analysis, Dtype, Method, Pooling, Strategy, token_count
 from cogex.schemas.questions import Split
 from cogex.schemas.reading import ReadOptions
-from cogex.schemas.report_options import ANALYSES, Analysis
 from cogex.schemas.settings import AnswerSettings, Positive, Sampling
-
-_UNITS = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}
 
 
 def _token_count(value: object) -> object:
-    match = re.fullmatch(r"([\d.e+]+) ?([KMBT]?)", value) if isinstance(value, str) else None
-    return float(match[1]) * _UNITS[match[2]] if match else value
+    return token_count(value) if isinstance(value, str) else value
 
 
 def _group_name(name: str) -> str:

@@ -20,7 +20,7 @@ from cogex.analyze.redundancy import redundancy
 from cogex.report.results import Measured, Results
 from cogex.schemas.errors import CogexError, DamagedStoreError, SettingsError, StoreError
 from cogex.schemas.layout import ABLATIONS, HEAD, RUN_KINDS, Kind
-from cogex.schemas.report_options import ANALYSES
+from cogex.schemas.options import ANALYSES
 from cogex.store.files import Location
 from cogex.store.questions import stored_questions
 from cogex.store.reading import datasets, open_store, runs

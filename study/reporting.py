@@ -9,7 +9,7 @@ from cogex.report.files import export_exhibits
 from cogex.report.page import write_page
 from cogex.report.results import Results
 from cogex.schemas.errors import SettingsError
-from cogex.schemas.report_options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS
+from cogex.schemas.options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS
 from cogex.store.files import Location
 from cogex.store.reading import datasets
 from cogex.study.analysing import Analyst, Subject
@@ -51,7 +51,7 @@ def write_report(
     check_formats(formats)
     if Path(output).suffix.lower() not in (".html", ".htm"):
         raise SettingsError(f"The report is a web page, so end its name in .html, not {output}.")
-    if unknown := set(analyses) - set(ANALYSES):
+    if unknown := set(analyses) - {*ANALYSES, "none"}:
         raise SettingsError(f"--analyses takes {', '.join(ANALYSES)}, not {min(unknown)!r}.")
     for option, values in (("--name", names), ("--tokens", tokens), ("--phases", phases)):
         if not places or len(values) not in (0, len(places)):

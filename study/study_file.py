@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from cogex.questions.templates import check_template
@@ -15,7 +15,7 @@ from cogex.schemas.errors import SettingsError
 from cogex.schemas.reading import ReadOptions
 from cogex.schemas.study import Study
 
-_ENTRIES = {
+_ENTRIES: dict[str, type[BaseModel]] = {
     "checkpoints": schema.CheckpointEntry,
     "datasets": schema.DatasetEntry,
     "options": ReadOptions,

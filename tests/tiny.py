@@ -1,6 +1,7 @@
 """Tiny random models, a toy tokenizer, and plain transformers to check them against."""
 
 import functools
+import re
 
 import numpy as np
 import torch
@@ -135,11 +136,12 @@ def plain_pass(net, ids):
     The states are transformers' own `hidden_states`, but for the last: that one has been through
     the final norm, so the last block's output stands in for it.
     """
-    count = net.config.get_text_config().num_hidden_layers
-    blocks = max(
-        (m for m in net.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count),
-        key=lambda m: sum(p.numel() for p in m.parameters()),
-    )
+    lists = [
+        module
+        for name, module in net.named_modules()
+        if isinstance(module, torch.nn.ModuleList) and not re.search("vision|image|audio", name)
+    ]
+    blocks = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()))
     ends = []
     hooks = [
         blocks[0].register_forward_pre_hook(
@@ -156,7 +158,7 @@ def plain_pass(net, ids):
         hook.remove()
     # Mamba's list leaves out the embeddings.
     skip = int(torch.equal(out.hidden_states[0], ends[0]))
-    states = [ends[0], *out.hidden_states[skip : skip + count - 1], ends[1]]
+    states = [ends[0], *out.hidden_states[skip : skip + len(blocks) - 1], ends[1]]
     return torch.cat(states).float().cpu().numpy(), out.logits[0].float().cpu().numpy()
 
 

@@ -47,7 +47,8 @@ def test_a_fault_is_named_by_its_key_before_any_work(text, message, cli, tmp_pat
 
 def test_names_and_token_counts_have_short_forms(tmp_path):
     (tmp_path / "study.yaml").write_text(
-        "checkpoints: [lab/a, {model: lab/a, revision: step1, tokens: 2.4T}, {model: b, tokens: 1e6}]\n"
+        "checkpoints: [lab/a, {model: lab/a, revision: step1, tokens: 2.4T},\n"
+        "  {model: b, tokens: 1e6}]\n"
         "datasets: [arc-easy, data/mine.jsonl.gz]"
     )
     study = read_study(tmp_path / "study.yaml")
