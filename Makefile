@@ -26,4 +26,4 @@ lint: install
 	mkdir -p build/lint/cogex
 	ln -sf $(abspath $(SOURCES)) build/lint/cogex
 	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml --explicit-package-bases cogex
-	cd build/lint && $(BIN)/lint-imports --config ../../pyproject.toml
+	cd build/lint && $(BIN)/lint-imports --no-logo ../../pyproject.toml

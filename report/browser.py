@@ -9,15 +9,13 @@ import numpy as np
 from cogex.report.records import Plain, plain
 from cogex.report.results import Measured, Results
 
-#: Of the page's size, what the browser may take.
-BUDGET = 11_000_000
 #: Up to this size the data stays readable in the page's source.
 _PLAIN = 2_000_000
 #: The longest reply, in characters, and the share of the questions, in the order they are tried.
 _CUTS = [(4000, 1.0), (400, 1.0), (160, 1.0), (60, 1.0), *((60, 2.0**-n) for n in range(1, 12))]
 
 
-def browser_data(results: Results, budget: int = BUDGET) -> tuple[str, str]:
+def browser_data(results: Results, budget: int) -> tuple[str, str]:
     """JSON that is safe inside a script element, and a note on what had to be left out of it."""
     whole = [_dataset(name, group) for name, group in results.by_dataset().items()]
     replies = [r for d in whole for c in d["checkpoints"] for s in c["said"] for r in s["reply"]]

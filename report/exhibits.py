@@ -62,9 +62,10 @@ def _each(
     plot: Callable[[xr.DataTree], Figure],
     finding: Callable[[xr.DataTree], str] = lambda _: "",
 ) -> list[Picture]:
-    """A picture for each checkpoint and dataset, titled with the report's name for the former."""
-    pictures = []
-    for measured, tree in found:
+    """A picture for each checkpoint and dataset, from the last checkpoint back."""
+    pictures, pairs = [], list(found)
+    order = list(dict.fromkeys(measured.checkpoint for measured, _ in pairs))
+    for measured, tree in sorted(pairs, key=lambda pair: -order.index(pair[0].checkpoint)):
         named = tree.copy()
         named.attrs = {"model": {**tree.attrs["model"], "name": measured.checkpoint}}
         label = f"{measured.checkpoint} on {measured.data.name}"

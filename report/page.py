@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 import jinja2
+from matplotlib.collections import PathCollection
 
 from cogex.report.browser import browser_data
 from cogex.report.exhibits import Exhibit, Picture
@@ -15,13 +16,20 @@ from cogex.report.rendering import figure_bytes
 from cogex.report.results import Results
 from cogex.report.summary import findings, headline
 
+#: For the figures and the question browser together. Mail servers often stop at 20 MB.
+_MOST_BYTES = 18_000_000
+_FEWEST_BROWSER_BYTES = 2_000_000
+
 
 def _asset(name: str) -> str:
     return (resources.files(__package__) / name).read_text(encoding="utf-8")
 
 
 def _image(picture: Picture) -> str:
-    svg = figure_bytes(picture.draw(), "svg")
+    figure = picture.draw()
+    for points in figure.findobj(PathCollection):  # Thousands of marks would outweigh a bitmap.
+        points.set_rasterized(True)
+    svg = figure_bytes(figure, "svg")
     return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
 
@@ -29,14 +37,16 @@ def write_page(results: Results, exhibits: Sequence[Exhibit], path: Path) -> Non
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    questions, questions_note = browser_data(results)
+    images = {picture: _image(picture) for exhibit in exhibits for picture in exhibit.pictures}
+    room = _MOST_BYTES - sum(map(len, images.values()))
+    questions, questions_note = browser_data(results, max(room, _FEWEST_BROWSER_BYTES))
     page = environment.from_string(_asset("page.html")).render(
         results=results,
         headline=headline(results),
         findings=findings(results),
         shown=[exhibit for exhibit in exhibits if not exhibit.empty],
         absent=[exhibit for exhibit in exhibits if exhibit.empty],
-        image=_image,
+        images=images,
         questions=questions,
         questions_note=questions_note,
         checkpoints=checkpoints_sheet(results),

@@ -13,7 +13,6 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    '"': r"\textquotedbl{}",
     "`": r"\textasciigrave{}",
     # After a row's end, LaTeX would read these as options of the line break.
     "[": "{[}",

@@ -147,7 +147,7 @@ def test_the_headline_claims_no_more_than_the_evidence(strengths, replies, sente
 
 
 def test_a_large_browser_is_cut_to_its_budget_and_says_so(report):
-    whole, note = browser.browser_data(report[1])
+    whole, note = browser.browser_data(report[1], budget=10**6)
     assert not note
     text, note = browser.browser_data(report[1], budget=1100)
     assert len(text) <= 1100 < len(whole)
