@@ -2,6 +2,7 @@
 #   cogex run examples/small.yaml -o small-study
 title: SmolLM2-135M before and after instruction tuning
 
+# The base model has no chat template, so both get plain prompts.
 checkpoints:
   - {name: base, model: HuggingFaceTB/SmolLM2-135M, phase: pretraining}
   - {name: instruct, model: HuggingFaceTB/SmolLM2-135M-Instruct, phase: SFT and DPO}

@@ -27,8 +27,9 @@ def _asset(name: str) -> str:
 
 def _image(picture: Picture) -> str:
     figure = picture.draw()
-    for points in figure.findobj(PathCollection):  # Thousands of marks would outweigh a bitmap.
-        points.set_rasterized(True)
+    for marks in (marks for axes in figure.axes for marks in axes.collections):
+        if isinstance(marks, PathCollection):  # A scatter of thousands would outweigh a bitmap.
+            marks.set_rasterized(True)
     svg = figure_bytes(figure, "svg")
     return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
