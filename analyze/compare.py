@@ -16,7 +16,7 @@ from cogex.analyze.sampled import SAMPLE
 from cogex.analyze.scheduling import MEMORY
 from cogex.analyze.scoring import Labels
 from cogex.analyze.statistics import BOUNDS, accuracy_interval
-from cogex.questions.roles import clusters, labelled_splits, resolve_roles, scored_split
+from cogex.questions.roles import clusters, resolve_roles, scored_rows
 from cogex.schemas.errors import QuestionsError, SettingsError, StoreError
 from cogex.schemas.options import Strategy
 from cogex.schemas.questions import QuestionSet
@@ -165,7 +165,7 @@ def _capabilities(
     probed = {label: member for label, member in members.items() if "hidden" in member.node}
     try:
         roles = resolve_roles(shared, score_on) if probed and probing.methods else None
-        score = roles.score if roles else labelled_splits(shared)[scored_split(shared, score_on)]
+        score = scored_rows(shared, roles, score_on)
         chance = Labels.of([shared.questions[i] for i in score]).chance.mean()
     except QuestionsError as error:
         notes.add(f"{error} So only its head drift is compared.")

@@ -12,7 +12,7 @@ from cogex.analyze.knowledge import probe_dataset
 from cogex.analyze.scheduling import MEMORY
 from cogex.analyze.scoring import Array
 from cogex.analyze.statistics import BOUNDS, accuracy_interval, agreement_test, bootstrap_interval
-from cogex.questions.roles import clusters, labelled_splits, resolve_roles, scored_split
+from cogex.questions.roles import clusters, resolve_roles, scored_rows
 from cogex.schemas.errors import StoreError
 from cogex.schemas.options import Strategy
 from cogex.schemas.questions import Question
@@ -59,7 +59,7 @@ def gap(
             continue
         data = stored_questions(node)
         roles = resolve_roles(data, score_on) if "hidden" in node else None
-        scored = roles.score if roles else labelled_splits(data)[scored_split(data, score_on)]
+        scored = scored_rows(data, roles, score_on)
         questions = [data.questions[i] for i in scored]
         cluster = np.array(clusters(data.questions))[scored]
         result = _says(node, chosen, np.array(scored), questions, cluster, seed)

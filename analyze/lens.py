@@ -15,7 +15,7 @@ from cogex.analyze.heads import head_rows, label_scores
 from cogex.analyze.scheduling import MEMORY, run_by_layer
 from cogex.analyze.scoring import Array, Labels
 from cogex.analyze.statistics import BOUNDS, accuracy_interval
-from cogex.questions.roles import clusters, labelled_splits, resolve_roles, scored_split
+from cogex.questions.roles import clusters, resolve_roles, scored_rows
 from cogex.schemas.errors import StoreError
 from cogex.store.questions import stored_questions
 from cogex.store.reading import Source, as_tree, datasets, runs
@@ -72,7 +72,7 @@ def _lens(
 ) -> xr.Dataset:
     run, data = runs(node)[name], stored_questions(node)
     roles = resolve_roles(data, score_on) if "hidden" in node and probing.methods else None
-    scored = roles.score if roles else labelled_splits(data)[scored_split(data, score_on)]
+    scored = scored_rows(data, roles, score_on)
     tokens = run["label_token"].values
     spelt = np.logical_and.accumulate((tokens >= 0).any(1)).sum()
     row_of = {index: row for row, index in enumerate(run["question_index"].values.tolist())}

@@ -9,13 +9,13 @@ from scipy.special import logsumexp
 from sklearn.metrics import roc_auc_score
 
 from cogex.analyze.fitting import Scored
+from cogex.analyze.heads import head_rows
 from cogex.analyze.scoring import Array
 from cogex.analyze.states import Examples
 from cogex.analyze.statistics import accuracy_interval, bootstrap_interval
 from cogex.questions.replies import parse_verdict
 from cogex.schemas.errors import StoreError
 from cogex.schemas.layout import HEAD
-from cogex.store.head import stored_head
 from cogex.store.reading import runs
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ def _head_verdicts(node: xr.DataTree, examples: Examples) -> Array:
         raise _NoVerdictError(f"the last layer, {last}, is not stored")
     if node.attrs.get("pooling", "last") != "last":
         raise _NoVerdictError("its states are means, not those of the last token")
-    table = root.children[HEAD].to_dataset()
-    texts = table["token_text"].values
+    texts = root.children[HEAD].to_dataset()["token_text"].values
     tokens = []
     for word in _WORDS:
         forms = {space + form for space in _SPACES for form in (word, word.capitalize())}
@@ -57,7 +56,7 @@ def _head_verdicts(node: xr.DataTree, examples: Examples) -> Array:
             raise _NoVerdictError(f"no single token spells {word!r}")
     if not all(word in node.attrs["template"].lower() for word in _WORDS):
         log.warning(f"The template of {node.name} does not ask for 'correct' or 'wrong'.")
-    head = stored_head(xr.DataTree.from_dict({HEAD: table.isel(token=tokens[0] + tokens[1])}))
+    head = head_rows(root, np.array(tokens[0] + tokens[1]))
     verdicts = np.empty(len(examples.owner))
     for places, states in examples.pieces(hidden.sel(layer=last).variable):
         yes, no = np.split(head(states[:, 0]).astype(np.float64), [len(tokens[0])], axis=1)

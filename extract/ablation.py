@@ -8,10 +8,10 @@ import xarray as xr
 from transformers import PreTrainedTokenizerBase
 
 from cogex.extract.ablation_job import AblationJob
-from cogex.extract.asking import Request
+from cogex.extract.answers import requests_for
 from cogex.extract.checkpoint import Checkpoint, Name, as_checkpoint
 from cogex.extract.jobs import run_jobs
-from cogex.extract.states import Data, as_datasets
+from cogex.extract.states import Data
 from cogex.schemas.drops import Drop, spell_drops
 from cogex.schemas.errors import SettingsError
 from cogex.schemas.layout import ABLATIONS, HEAD
@@ -19,8 +19,7 @@ from cogex.schemas.questions import Split
 from cogex.schemas.settings import AnswerSettings
 from cogex.schemas.workers import Workers
 from cogex.store.files import Location
-from cogex.store.questions import stored_questions
-from cogex.store.reading import datasets, open_questions, open_store, states_settings
+from cogex.store.reading import open_store
 
 
 def ablate(
@@ -58,14 +57,8 @@ def ablate(
         raise SettingsError("Say what to do: --drop 23, --drop 21-24, --drop each or --gradients.")
     asking: dict[str, Any] = {"strategy": "few-shot", "shots": shots} if shots else {}
     settings = AnswerSettings(**asking, chat=chat, shorten=shorten, split=split, limit=limit)
-    if data is None:
-        sets = list(map(stored_questions, datasets(open_questions(store), dataset).values()))
-    elif dataset:
-        raise SettingsError("Give new questions or name stored ones, not both.")
-    else:
-        sets = as_datasets(data)
+    requests = requests_for(store, data, dataset, settings, name)
     checkpoint = as_checkpoint(model, tokenizer)
-    requests = (Request(d, settings, name, states_settings(store, d.name)) for d in sets)
     jobs = [AblationJob(checkpoint, request, drops, gradients) for request in requests]
     run_jobs(checkpoint, store, jobs, workers)
 

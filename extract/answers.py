@@ -84,15 +84,25 @@ def answer(
         split=split,
         limit=limit,
     )
-    if data is not None and dataset:
-        raise SettingsError("Give new questions or name stored ones, not both.")
-    if data is None:
-        stored = datasets(open_questions(store), dataset)
-        sets = [stored_questions(node) for node in stored.values()]
-    else:
-        sets = as_datasets(data)
+    requests = requests_for(store, data, dataset, settings, name)
     checkpoint = as_checkpoint(model, tokenizer)
     job = LikelihoodJob if strategy == "likelihood" else SpokenJob
-    requests = [Request(d, settings, name, states_settings(store, d.name)) for d in sets]
     run_jobs(checkpoint, store, [job(checkpoint, request) for request in requests], workers)
     return open_store(store)
+
+
+def requests_for(
+    store: Location,
+    data: Data | Sequence[Data] | None,
+    dataset: str | Sequence[str],
+    settings: AnswerSettings,
+    name: str | None,
+) -> list[Request]:
+    """A request for each dataset to ask: the new ones in `data`, or else the stored ones."""
+    if data is None:
+        sets = list(map(stored_questions, datasets(open_questions(store), dataset).values()))
+    elif dataset:
+        raise SettingsError("Give new questions or name stored ones, not both.")
+    else:
+        sets = as_datasets(data)
+    return [Request(d, settings, name, states_settings(store, d.name)) for d in sets]

@@ -56,6 +56,11 @@ def scored_split(data: QuestionSet, score_on: str | None = None) -> str:
     return score_on or usable[-1]
 
 
+def scored_rows(data: QuestionSet, roles: Roles | None, score_on: str | None) -> list[int]:
+    """The questions that probes are scored on; without probes, the whole scored split."""
+    return roles.score if roles else labelled_splits(data)[scored_split(data, score_on)]
+
+
 def resolve_roles(data: QuestionSet, score_on: str | None = None) -> Roles:
     """Apply the rule in docs/method.md. It depends on the questions alone, never on a model."""
     splits, cluster = labelled_splits(data), clusters(data.questions)

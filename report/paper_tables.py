@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cogex.report.depth_records import damage_records, redundancy_records
-from cogex.report.records import Plain, gap_records, probe_records, question_records
+from cogex.report.records import Plain, first_gaps, gap_records, probe_records, question_records
 from cogex.report.results import Measured, Results
 from cogex.schemas.questions import SPLITS
 
@@ -25,8 +25,7 @@ def _first_gaps(results: Results) -> Iterator[tuple[Measured, Plain]]:
     """Each probe, with the first strategy and the gap between them."""
     for measured, record in _gaps(results):
         said = record["strategies"][0]
-        gaps = [gap for gap in record["gaps"] if gap["strategy"] == said["strategy"]]
-        for probe, gap in zip(record["probes"], gaps, strict=True):
+        for probe, gap in zip(record["probes"], first_gaps(record), strict=True):
             yield measured, {**probe, **gap, "says": said["accuracy"], "asked": said["asked"]}
 
 

@@ -133,6 +133,11 @@ def gap_records(results: xr.DataTree) -> list[Plain]:
     return records
 
 
+def first_gaps(record: Plain) -> list[Plain]:
+    """From a gap record, each probe's gap to the first strategy: zero-shot, if there is one."""
+    return [gap for gap in record["gaps"] if gap["strategy"] == record["strategies"][0]["strategy"]]
+
+
 def question_records(results: xr.DataTree) -> list[Plain]:
     """One object for each scored question, from `gap`: each probe's pick, and each reply."""
     records = []

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cogex.report.findings import gap_finding, probe_finding, share
-from cogex.report.records import Plain, gap_records, probe_records
+from cogex.report.records import Plain, first_gaps, gap_records, probe_records
 from cogex.report.results import Measured, Results
 
 
@@ -14,11 +14,7 @@ def _last(results: Results) -> list[Measured]:
 
 
 def _first_gaps(measured: Measured) -> list[Plain]:
-    """Each probe's gap to the first strategy, which is zero-shot where there is one."""
-    if not measured.runs:
-        return []
-    (record,) = gap_records(measured.main)
-    return [g for g in record["gaps"] if g["strategy"] == record["strategies"][0]["strategy"]]
+    return first_gaps(gap_records(measured.main)[0]) if measured.runs else []
 
 
 def _listed(names: Sequence[str]) -> str:
