@@ -4,9 +4,7 @@ import contextlib
 import functools
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,19 +15,11 @@ from cogex.store import chunks, records
 from cogex.store.chunks import Getter, Values
 from cogex.store.files import Files, byte_range
 from cogex.store.records import DamageError
+from cogex.store.threads import each
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _REWRITES = 4
-_THREADS = 4
-
-
-def each(call: Callable[[int], T], blocks: Iterable[int]) -> list[T]:
-    """Call a function on blocks, a few at a time, since most of the time goes in waiting."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(call, blocks))
 
 
 class Blocks:
@@ -62,18 +52,19 @@ class Blocks:
         row = np.zeros(1 + len(self._slots), np.uint64)
         row[0] = self._identity
         for name, data in arrays.items():
+            if data.shape != (shape := tuple(s.stop - s.start for s in table.region(name, block))):
+                raise ValueError(f"Block {block} of {name} must be {shape}, not {data.shape}.")
             parts = zip(table.layers, data, strict=True) if table.is_layered(name) else None
             for layer, part in parts or [(None, data)]:
                 row[self._slots[name, layer]] = chunks.digest(part, name, layer, block)
         key = chunks.chunk_key(self._digests, self._digest_name, block)
-        digests = chunks.encode(self._digests, self._digest_name, block, row[None])
+        digests = chunks.encode(self._digests, self._digest_name, row[None])
         for _ in range(_REWRITES):
             first = files.get(key, 0, 1) is None
             if not first and self.is_done(block):
                 return
             for name, data in arrays.items():
-                encoded = chunks.encode(table, name, block, data)
-                files.put(chunks.chunk_key(table, name, block), encoded)
+                files.put(chunks.chunk_key(table, name, block), chunks.encode(table, name, data))
             if note:
                 sealed = records.seal({"digests": fingerprint(row.tolist()), "note": note})
                 files.put(self._note_key(block), json.dumps({"attributes": sealed}).encode())

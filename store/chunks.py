@@ -1,21 +1,23 @@
 """A table's arrays in Zarr's terms: their metadata, their files' bytes and their digests.
 
-Zarr encodes every chunk. Decoding calls the codecs directly: that is several times faster than
-Zarr's event loop, tells a missing chunk from a fill value, and never obeys a store's metadata.
+Zarr's codecs are called directly: that is several times faster than its event loop, tells a missing
+chunk from a fill value, and never obeys a store's metadata.
 """
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import xxhash
-import zarr
-from numcodecs import Blosc, VLenUTF8
+from numcodecs import Blosc, VLenUTF8, blosc
 from numcodecs.checksum32 import CRC32C
 from numpy.typing import NDArray
 
 from cogex.schemas.layout import Attributes, Column, Table
+from cogex.store.files import Data
+from cogex.store.threads import each
 
 Values = NDArray[Any]
 #: `Files.get` for one file: given a start and a length.
@@ -26,6 +28,10 @@ DTYPES = {"float32": "<f4", "int32": "<i4", "uint64": "<u8", "bool": "?", "strin
 _FILL = {"float32": "NaN", "int32": 0, "uint64": 0, "bool": False, "string": ""}
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
+_LZ4 = {"cname": "lz4", "clevel": 5, "blocksize": 0}
+
+# Zarr does the same. Blosc's own threads take a global lock, and write a frame in any order.
+blosc.use_threads = False
 
 
 def group_metadata(attributes: Attributes) -> dict[str, Any]:
@@ -35,16 +41,10 @@ def group_metadata(attributes: Attributes) -> dict[str, Any]:
 def array_metadata(table: Table, name: str) -> dict[str, Any]:
     """A column's zarr.json, spelt out so that it does not follow a Zarr release's defaults."""
     column = table.columns[name]
-    blosc = {
-        "cname": "lz4",
-        "clevel": 5,
-        "shuffle": "shuffle",
-        "typesize": 1 if column.dtype == "string" else np.dtype(DTYPES[column.dtype]).itemsize,
-        "blocksize": 0,
-    }
+    size = 1 if column.dtype == "string" else np.dtype(DTYPES[column.dtype]).itemsize
     codecs: list[Any] = [
         {"name": "vlen-utf8", "configuration": {}} if column.dtype == "string" else _BYTES,
-        {"name": "blosc", "configuration": blosc},
+        {"name": "blosc", "configuration": {**_LZ4, "shuffle": "shuffle", "typesize": size}},
         _CRC,
     ]
     if table.is_layered(name):
@@ -111,19 +111,33 @@ def digest_owner(data: bytes | None) -> str | None:
         return None
 
 
-def encode(table: Table, name: str, block: int, values: Values) -> bytes:
+def encode(table: Table, name: str, values: Values) -> Data:
     """The bytes of the one file that holds a block of a column."""
-    memory: dict[str, Any] = {}
-    array = zarr.Array(
-        zarr.AsyncArray(
-            array_metadata(table, name),  # type: ignore[call-overload]
-            zarr.storage.StorePath(zarr.storage.MemoryStore(memory)),
-            config={"write_empty_chunks": True, "order": "C"},
-        )
-    )
-    array[table.region(name, block)] = values
-    (buffer,) = memory.values()
-    return bytes(buffer.to_bytes())
+    column, shape = table.columns[name], table.chunk_shape(name)
+    if not table.is_layered(name):
+        return b"".join(_encode(values, column, shape))
+    layers = each(lambda i: _encode(values[i : i + 1], column, shape), range(len(values)))
+    lengths = np.array([len(frame) + len(checksum) for frame, checksum in layers])
+    index = np.column_stack([lengths.cumsum() - lengths, lengths]).astype("<u8").tobytes()
+    pieces = [*chain.from_iterable(layers), index, _checksum(index)]
+    # NumPy asks for huge pages, and so joins a shard several times as fast as `bytes.join`.
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
+
+
+def _encode(values: Values, column: Column, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
+    """One chunk, padded to `shape`: its Blosc frame and the checksum that follows it."""
+    if values.shape != shape:
+        padded = np.full(shape, _FILL[column.dtype], values.dtype)
+        padded[tuple(map(slice, values.shape))] = values
+        values = padded
+    values = np.ascontiguousarray(values)
+    raw = VLenUTF8().encode(values) if column.dtype == "string" else values
+    frame = Blosc(**_LZ4, shuffle=Blosc.SHUFFLE).encode(raw)
+    return frame, _checksum(frame)
+
+
+def _checksum(data: bytes) -> bytes:
+    return int(CRC32C.checksum(data)).to_bytes(4, "little")
 
 
 def most_bytes(table: Table, name: str, *, whole_file: bool = False) -> int:

@@ -11,6 +11,7 @@ from pathlib import Path
 from cogex.schemas.errors import StoreError
 
 Location = str | os.PathLike[str]
+Data = bytes | memoryview
 
 
 class RefusedError(StoreError):
@@ -40,11 +41,11 @@ class Files(ABC):
         """The names in a folder; none if it is absent or this kind of place has no listings."""
         return []
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: Data) -> None:
         """Write a file, replacing any that is there."""
         raise self.read_only()
 
-    def create(self, key: str, data: bytes) -> None:
+    def create(self, key: str, data: Data) -> None:
         """Write a file unless it exists. Of several callers at once, one wins."""
         raise self.read_only()
 
@@ -94,7 +95,7 @@ class LocalFiles(Files):
             folder = self.root / key
             return sorted(p.name for p in self._inside(key).iterdir()) if folder.is_dir() else []
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: Data) -> None:
         while True:
             # The staged file vanishes if another writer of this key tidies up after itself.
             with self._staged(key, data) as (staged, target):
@@ -104,7 +105,7 @@ class LocalFiles(Files):
                     continue
                 return
 
-    def create(self, key: str, data: bytes) -> None:
+    def create(self, key: str, data: Data) -> None:
         with self._staged(key, data) as (staged, target), contextlib.suppress(FileExistsError):
             try:
                 target.hardlink_to(staged)
@@ -131,7 +132,7 @@ class LocalFiles(Files):
         return path
 
     @contextlib.contextmanager
-    def _staged(self, key: str, data: bytes) -> Iterator[tuple[Path, Path]]:
+    def _staged(self, key: str, data: Data) -> Iterator[tuple[Path, Path]]:
         parent, _, name = key.rpartition("/")
         folder = self._inside(parent)
         staged = folder / f".{name}.{uuid.uuid4().hex}.partial"

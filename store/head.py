@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from cogex.schemas.errors import StoreError
 from cogex.schemas.head import FinalNorm, OutputHead
 from cogex.schemas.layout import HEAD, Column, Table
+from cogex.store.threads import each
 from cogex.store.writing import StoreWriter
 
 _BLOCK_VALUES = 2**22
@@ -45,7 +46,8 @@ def write_head(
             },
         )
     )
-    for block in blocks.pending(share):
+
+    def write(block: int) -> None:
         rows = blocks.table.span(block)
         values: dict[str, ArrayLike] = {
             "weight": head.weight[rows],
@@ -55,6 +57,8 @@ def write_head(
             "norm_bias": head.norm.bias,
         }
         blocks.write(block, values)
+
+    each(write, blocks.pending(share))
 
 
 def stored_head(tree: xr.DataTree) -> OutputHead:

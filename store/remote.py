@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 import fsspec
 
 from cogex.schemas.errors import StoreError, require_extra
-from cogex.store.files import Files, byte_range
+from cogex.store.files import Data, Files, byte_range
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +106,10 @@ class FsspecFiles(_Remote):
         paths = self._read("list", key, lambda fs: fs.ls(folder, detail=False)) or []
         return sorted({p.rstrip("/").rpartition("/")[2] for p in paths if p.rstrip("/") != folder})
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: Data) -> None:
         self._attempt("write", key, lambda: self._write(key, data, "overwrite"))
 
-    def create(self, key: str, data: bytes) -> None:
+    def create(self, key: str, data: Data) -> None:
         def write() -> None:
             try:
                 self._write(key, data, "create")
@@ -119,11 +119,11 @@ class FsspecFiles(_Remote):
 
         self._attempt("write", key, write)
 
-    def _write(self, key: str, data: bytes, mode: str) -> None:
+    def _write(self, key: str, data: Data, mode: str) -> None:
         fs = self._fs()
         if not self._url.startswith("s3://"):
             fs.makedirs((self._root + key).rpartition("/")[0], exist_ok=True)
-        fs.pipe_file(self._root + key, data, mode=mode)
+        fs.pipe_file(self._root + key, bytes(data), mode=mode)
 
     def _fs(self) -> Any:
         fs = fsspec.url_to_fs(self._url, **self._options)[0]

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from cogex.schemas.errors import DamagedStoreError, StoreError
 from cogex.schemas.layout import HEAD, Attributes, Kind, RootRecord, Table, fingerprint
 from cogex.store import records
-from cogex.store.blocks import Blocks, each
+from cogex.store.blocks import Blocks
 from cogex.store.files import Location
 from cogex.store.places import open_files
+from cogex.store.threads import each
 
 
 @dataclass(frozen=True)

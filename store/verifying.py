@@ -10,11 +10,12 @@ from typing import TypeVar
 from cogex.schemas.errors import DamagedStoreError
 from cogex.schemas.layout import HEAD, Table
 from cogex.store import records
-from cogex.store.blocks import Blocks, each
+from cogex.store.blocks import Blocks
 from cogex.store.files import Files, Location
 from cogex.store.mending import Mender
 from cogex.store.places import open_files
 from cogex.store.reading import check_fit
+from cogex.store.threads import each
 from cogex.store.writing import derived_files
 
 T = TypeVar("T")
