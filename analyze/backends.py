@@ -18,6 +18,10 @@ from cogex.schemas.errors import MissingExtraError, SettingsError
 from cogex.schemas.options import BackendName
 
 _ITERATIONS = 2000
+#: Lanczos takes this many steps before it first looks at its error. Real states need about ten.
+_LANCZOS_STEPS = 10
+#: Rows of this size stay in the cache between their two uses in a product.
+_CACHED_BYTES = 2**20
 
 
 def leading_eigenvector(multiply: Callable[[Array], Array], width: int) -> Array:
@@ -28,7 +32,8 @@ def leading_eigenvector(multiply: Callable[[Array], Array], width: int) -> Array
 
     operator: Any = LinearOperator((width, width), matvec=product, dtype=np.float64)
     start = np.random.default_rng(0).standard_normal(width)
-    return np.asarray(eigsh(operator, k=1, v0=start, tol=1e-7)[1][:, 0])
+    _, vectors = eigsh(operator, k=1, v0=start, ncv=min(_LANCZOS_STEPS, width), tol=1e-7)
+    return np.asarray(vectors[:, 0])
 
 
 class Backend:
@@ -36,8 +41,14 @@ class Backend:
 
     name = "cpu"
 
-    def principal_axis(self, centred: Array) -> Array:
-        return leading_eigenvector(lambda vector: (centred @ vector) @ centred, centred.shape[1])
+    def principal_axis(self, centred: Array, size: float) -> Array:
+        """Dividing by `size`, that of the largest value, keeps squares within float32's range."""
+        parts = np.array_split(centred, centred.nbytes // _CACHED_BYTES + 1)
+
+        def covariance(vector: Array) -> Array:
+            return np.asarray(sum((part @ vector / size) @ part for part in parts) / size)
+
+        return leading_eigenvector(covariance, centred.shape[1])
 
     def svm(self, c: float) -> Any:
         # The primal solver draws no random numbers; the dual's generator is shared between threads.
@@ -61,9 +72,9 @@ class Backend:
 class Cuml(Backend):
     name = "cuml"
 
-    def principal_axis(self, centred: Array) -> Array:
+    def principal_axis(self, centred: Array, size: float) -> Array:
         model = _cuml().PCA(n_components=1, svd_solver="full", output_type="numpy")
-        return np.asarray(model.fit(centred).components_[0], np.float64)
+        return np.asarray(model.fit(centred / size).components_[0], np.float64)
 
     def svm(self, c: float) -> Any:
         # scikit-learn's LinearSVC penalises the intercept, and cuML's only on request.
@@ -94,7 +105,7 @@ def choose_backend(name: str) -> Backend:
     if name == "cpu":
         return Backend()
     try:
-        Cuml().principal_axis(np.array([[1, 2], [-1, -2]], np.float32))
+        Cuml().principal_axis(np.array([[1, 2], [-1, -2]], np.float32), 2)
     except Exception as error:  # Without a GPU or its driver, cuML fails in many ways.
         if name == "auto":
             return Backend()

@@ -22,7 +22,7 @@ def head_drift(
         trees = [members[name].node.root for name in group]
         reference = np.zeros((len(question), trees[0].attrs["model"]["width"]))
         for name, tree in zip(group, trees, strict=True):
-            last = members[name].node.to_dataset()["hidden"].data[-1]
+            last = members[name].node.to_dataset()["hidden"].variable[-1]
             states = sampled_states(last, np.take(members[name].rows, question), choice)
             reference += head_rows(tree, slice(1)).norm(states)
         divergence = head_divergence(trees, (reference / len(group)).astype(np.float32))

@@ -121,7 +121,7 @@ def _result(
             y=("point", points[:, 1]),
             correct=("point", examples.labels.correct[:, 0]),
             id=("point", np.array([q.id for q in questions for _ in q.choices], object)),
-            choice=("point", np.nonzero(examples.choices.present)[1]),
+            choice=("point", examples.choice),
             choice_text=("point", np.array([c for q in questions for c in q.choices], object)),
         )
         .assign_coords(judge=list(scores), grid_x=xs, grid_y=ys)

@@ -37,7 +37,7 @@ def geometry(
     sums = run(tasks, task_bytes=task_bytes)
     norm, cosine, angle = (sum(part) / counts.sum() for part in zip(*sums, strict=True))
     grams = run(
-        [functools.partial(_gram, layer, question, choice) for layer in states],
+        [functools.partial(_gram, layer, question, choice) for layer in hidden.variable],
         task_bytes=3 * chunk_bytes + 16 * len(question) * (width + len(question)),
     )
     cka = sum(
@@ -82,7 +82,7 @@ def _sums(lazy: Any, counts: Array) -> tuple[Array, Array, Array]:
     return norms, cosines, angles
 
 
-def _gram(layer: Any, question: Array, choice: Array) -> Array:
+def _gram(layer: xr.Variable, question: Array, choice: Array) -> Array:
     """Half the sample's centred Gram matrix, scaled so that the dot product of two is their CKA.
 
     It is NaN where all prompts have one state, as at layer 0 when they end in one token.

@@ -67,7 +67,6 @@ def _head_verdicts(node: xr.DataTree, examples: Examples) -> Array:
 def spoken_verdicts(node: xr.DataTree, examples: Examples) -> dict[str, Array]:
     """For each run of verdicts, (pair,): 1 for correct, -1 wrong, 0 unreadable, NaN not asked."""
     votes, found = {True: 1.0, False: -1.0, None: 0.0}, {}
-    choice = np.nonzero(examples.choices.present)[1]
     for name, run in runs(node).items():
         if run.attrs["strategy"] != "verdict":
             continue
@@ -75,7 +74,7 @@ def spoken_verdicts(node: xr.DataTree, examples: Examples) -> dict[str, Array]:
         row[run["question_index"].values] = np.arange(run.sizes["asked"])
         row = row[examples.rows[examples.owner]]
         asked, scores = row >= 0, np.full(len(row), np.nan)
-        replies = run["reply"].values[row[asked], choice[asked], 0]
+        replies = run["reply"].values[row[asked], examples.choice[asked], 0]
         scores[asked] = [votes[parse_verdict(reply)] for reply in replies]
         if asked.any():
             found[name] = scores

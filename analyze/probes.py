@@ -55,14 +55,14 @@ class PrincipalAxis(Probe):
 
     def fit(self, layer: Layer, c: float) -> Direction:
         rows = self.rows(layer)
-        rows = rows - rows[0]
-        rows -= rows.mean(0)
+        if self.rows is not centred_rows or layer.labels.statements:  # Or their mean is zero.
+            rows = rows - rows[0]
+            rows -= rows.mean(0)
         largest = max(rows.max(), -rows.min())
         if rows.shape[1] == 1 or not largest:
             axis = np.full(rows.shape[1], float(largest > 0))
         else:
-            rows /= largest
-            axis = self.backend.principal_axis(rows)
+            axis = self.backend.principal_axis(rows, largest)
         return Direction(axis * better_sign(layer.labels, layer.project(axis)))
 
 

@@ -1,11 +1,11 @@
 """A seeded sample of a dataset's (question, choice) prompts, and their states."""
 
-from typing import Any
-
 import numpy as np
+import xarray as xr
 from numpy.typing import ArrayLike
 
 from cogex.analyze.scoring import Array
+from cogex.analyze.states import Reader
 from cogex.schemas.errors import SettingsError
 
 SAMPLE = 1024
@@ -21,12 +21,6 @@ def sample_pairs(counts: ArrayLike, size: int, seed: int) -> tuple[Array, Array]
     return question[kept], choice[kept]
 
 
-def sampled_states(layer: Any, question: Array, choice: Array) -> Array:
-    """(prompt, feature) from a lazy (question, choice, feature) layer, a chunk at a time."""
-    states = np.empty((len(question), layer.shape[-1]), np.float32)
-    edges = np.cumsum([0, *layer.chunks[0]])
-    block = np.searchsorted(edges, question, side="right") - 1
-    for number in np.unique(block):
-        chunk, here = layer.blocks[int(number)].compute(scheduler="synchronous"), block == number
-        states[here] = chunk[question[here] - edges[number], choice[here]]
-    return states
+def sampled_states(layer: xr.Variable, question: Array, choice: Array) -> Array:
+    """(prompt, feature) from a (question, choice, feature) layer."""
+    return Reader(layer).take(question, choice[:, None])[:, 0]

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from dask.base import compute
+from dask.delayed import delayed
 
 from cogex.analyze.scoring import Array, Labels
 from cogex.schemas.errors import SettingsError, StoreError
@@ -31,6 +33,30 @@ def select_layers(node: xr.DataTree, layers: Sequence[int] | None) -> xr.DataArr
     if not wanted or not set(wanted) <= set(stored):
         raise SettingsError(f"You asked for layers {wanted}, but {node.name} has layers {stored}.")
     return hidden.sel(layer=wanted)
+
+
+class Reader:
+    """Takes states out of one layer, (question, choice, feature), a chunk at a time."""
+
+    def __init__(self, layer: xr.Variable) -> None:
+        lazy = layer.chunk(dict.fromkeys(layer.dims[1:], -1)).data
+        self._chunks = lazy.to_delayed().ravel()
+        self._edges = np.cumsum([0, *lazy.chunks[0]])
+        self._width = layer.shape[-1]
+
+    def take(self, questions: Array, choices: Array) -> Array:
+        """(row, choice, feature). `choices` is (row, choice), or (choice,) for every row."""
+        choices = np.broadcast_to(choices, (len(questions), choices.shape[-1]))
+        states = np.empty((*choices.shape, self._width), np.float32)
+        block = np.searchsorted(self._edges, questions, side="right") - 1
+
+        def fill(chunk: Array, number: int) -> None:
+            here = block == number
+            states[here] = chunk[questions[here, None] - self._edges[number], choices[here]]
+
+        fills = [delayed(fill, pure=False)(self._chunks[n], n) for n in np.unique(block)]
+        compute(*fills, scheduler="synchronous")
+        return states
 
 
 @dataclass(frozen=True)
@@ -58,6 +84,11 @@ class Examples:
         return np.nonzero(self.choices.present)[0] if self.pairs else np.arange(len(self.rows))
 
     @functools.cached_property
+    def choice(self) -> Array:
+        """For each pair, its place among its question's choices."""
+        return np.nonzero(self.choices.present)[1]
+
+    @functools.cached_property
     def weights(self) -> Array:
         """Each example's weight in an accuracy, which for pairs is the balanced one."""
         return self.labels.balance if self.pairs else np.ones(len(self.rows))
@@ -68,25 +99,23 @@ class Examples:
 
     def pieces(self, stored: xr.Variable) -> Iterator[tuple[Array, Array]]:
         """Places among the examples, with their states, from (question, choice, feature)."""
+        reader = Reader(stored)
         block = stored.chunks[0][0] if stored.chunks else 1
         step = block * max(PIECE_BYTES // (block * stored.nbytes // len(stored)), 1)
-        present, piece = self.choices.present, self.rows // step
+        piece = self.rows[self.owner] // step
         for number in np.unique(piece):
             places = np.flatnonzero(piece == number)
-            rows = self.rows[places]
-            read = stored[rows.min() : rows.max() + 1].compute(scheduler="synchronous").values
-            states = read[rows - rows.min(), : present.shape[1]]
-            if self.pairs:
-                yield np.flatnonzero(piece[self.owner] == number), states[present[places], None]
-            else:
-                yield places, states
+            yield places, self._take(reader, places)
 
     def load(self, stored: xr.Variable) -> Array:
         """(example, choice, feature)."""
-        whole = np.empty((*self.labels.present.shape, stored.shape[-1]), np.float32)
-        for places, states in self.pieces(stored):
-            whole[places] = states
-        return whole
+        return self._take(Reader(stored), np.arange(len(self.owner)))
+
+    def _take(self, reader: Reader, places: Array) -> Array:
+        question = self.rows[self.owner[places]]
+        if self.pairs:
+            return reader.take(question, self.choice[places, None])
+        return reader.take(question, np.arange(self.choices.present.shape[1]))
 
 
 @dataclass(frozen=True)
@@ -155,10 +184,13 @@ class Layer:
 
     def project(self, weights: Array) -> Array:
         """(feature, ...) to (question, choice, ...). Equal states tie exactly."""
-        questions, choices, width = self.centred.shape
-        flat = self.centred.reshape(-1, width) @ weights.astype(np.float32)
-        scores: Array = flat.reshape(questions, choices, *weights.shape[1:])
-        return scores[np.arange(questions)[:, None], self.twins]
+        by_choice, weights = self.centred.swapaxes(0, 1), weights.astype(np.float32, copy=False)
+        if self.labels.statements:
+            scores = by_choice @ weights
+        else:  # A question's centred states sum to zero, so one choice needs no product.
+            others = by_choice[1:] @ weights
+            scores = np.concatenate([-others.sum(0, keepdims=True), others])
+        return np.asarray(scores[self.twins, np.arange(len(self.twins))[:, None]])
 
     def scores(self, weights: Array, offsets: Array | float) -> Array:
         # The offset moves all of a question's choices alike, so only statements need it.
