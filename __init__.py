@@ -27,14 +27,8 @@ if TYPE_CHECKING:
     from cogex.questions.catalog import load_catalog as load_catalog
     from cogex.questions.reading import read_questions as read_questions
     from cogex.questions.replies import parse_answer as parse_answer
-    from cogex.report.compare_figures import plot_comparison as plot_comparison
-    from cogex.report.depth_figures import plot_damage as plot_damage
-    from cogex.report.depth_figures import plot_lens as plot_lens
-    from cogex.report.depth_figures import plot_redundancy as plot_redundancy
-    from cogex.report.embedding import plot_umap as plot_umap
-    from cogex.report.figures import plot_layers as plot_layers
     from cogex.report.notebook import show as show
-    from cogex.report.strategy_figures import plot_strategies as plot_strategies
+    from cogex.report.plotting import plot as plot
     from cogex.schemas.errors import CogexError as CogexError
     from cogex.schemas.questions import Question as Question
     from cogex.schemas.questions import QuestionSet as QuestionSet
@@ -74,13 +68,7 @@ _HOMES = {
     "open_store": "store.reading",
     "parse_answer": "questions.replies",
     "plateaus": "analyze.redundancy",
-    "plot_comparison": "report.compare_figures",
-    "plot_damage": "report.depth_figures",
-    "plot_layers": "report.figures",
-    "plot_lens": "report.depth_figures",
-    "plot_redundancy": "report.depth_figures",
-    "plot_strategies": "report.strategy_figures",
-    "plot_umap": "report.embedding",
+    "plot": "report.plotting",
     "probe": "analyze.knowledge",
     "read_questions": "questions.reading",
     "redundancy": "analyze.redundancy",

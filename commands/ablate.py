@@ -9,7 +9,8 @@ import click
 
 from cogex.commands import options
 from cogex.commands.asking_options import asking_options
-from cogex.commands.output import print_json, print_tables
+from cogex.commands.model_options import model_options
+from cogex.commands.output import present
 from cogex.commands.worker_options import say_done, worker_options
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.model_options
+@model_options
 @click.argument("store")
 @click.option(
     "--drop",
@@ -27,8 +28,7 @@ if TYPE_CHECKING:
 )
 @click.option("--gradients", is_flag=True, help="Measure how alike adjacent gradients are.")
 @click.option("--shots", default=0, help="Ask with this many examples. Default: none.")
-@options.file_option("--plot", ".png", ".pdf", ".svg", purpose="Save the figure")
-@options.json_option
+@options.result_options
 @worker_options
 @asking_options
 def ablate(
@@ -45,17 +45,10 @@ def ablate(
     checkpoint = load()
     from cogex.analyze.damage import damage
     from cogex.extract import ablation
-    from cogex.report import depth_figures, depth_records, depth_tables
 
     tree = ablation.ablate(checkpoint, store, **values)
     if values["workers"].part:
         say_done(values["workers"], "ablations", tree.encoding["source"], "")
         click.echo("Then run this without --part, to see the result.", err=True)
         return
-    results = damage(tree)
-    if as_json:
-        print_json(depth_records.damage_records(results))
-    else:
-        print_tables(depth_tables.damage_tables(results))
-    if plot:
-        depth_figures.plot_damage(results, plot)
+    present("damage", damage(tree), as_json=as_json, plot=plot)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from cogex.commands import options
 from cogex.commands.asking_options import asking_options
+from cogex.commands.model_options import model_options
 from cogex.commands.worker_options import say_done, worker_options
 from cogex.schemas.options import Strategy
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.model_options
+@model_options
 @click.argument("store")
 @click.option("--strategy", type=click.Choice(get_args(Strategy)), help="Default: zero-shot.")
 @click.option("--greedy", is_flag=True, help="Take the likeliest token instead of sampling.")
@@ -47,12 +47,11 @@ def answer(
 
     Runs with other settings stand side by side. Run the same command again to resume it.
     """
-    from cogex.schemas.settings import Sampling
+    from cogex.schemas.settings import nest_sampling
 
-    given = {key: value for key, value in values.items() if value is not None}
-    sampling = Sampling(**{key: given.pop(key) for key in Sampling.model_fields if key in given})
+    given = nest_sampling({key: value for key, value in values.items() if value is not None})
     checkpoint = load()
     from cogex.extract import answers
 
-    tree = answers.answer(checkpoint, store, sampling=sampling, **given)
+    tree = answers.answer(checkpoint, store, **given)
     say_done(given["workers"], "answers", tree.encoding["source"], "`cogex gap`")

@@ -17,7 +17,13 @@ def _tokens(
 
 stores_options = stack(
     click.argument("stores", metavar="STORE...", nargs=-1, required=True),
-    click.option("--name", "names", multiple=True, help="What to call a store. Once for each."),
+    click.option(
+        "--names",
+        metavar="LIST",
+        multiple=True,
+        callback=listed,
+        help="What to call each store, as in base,tuned. Default: its model's name.",
+    ),
 )
 training_options = stack(
     click.option(

@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from cogex.commands.options import Command, stack
 from cogex.schemas.errors import SettingsError
+from cogex.schemas.options import AnswerFormat
 
 if TYPE_CHECKING:
     from cogex.schemas.questions import QuestionSet
@@ -39,7 +40,7 @@ _OPTIONS = (
     ),
     click.option(
         "--answer-format",
-        type=click.Choice(["letter", "text", "from-0", "from-1", "flags"]),
+        type=click.Choice(get_args(AnswerFormat)),
         help="How answers name their choice, where the file does not settle it.",
     ),
     click.option("--encoding", help="The files' text encoding, such as cp1252 or gb18030."),
@@ -97,10 +98,10 @@ class DataFlags:
                 test=self.test,
                 name=self.name,
                 limit=self._limit(),
-                seed=self.split_seed or 0,
-                subjects=self.subject,
+                split_seed=self.split_seed or 0,
+                subject=self.subject,
                 shuffle_choices=self.shuffle_choices,
-                catalogs=self.catalog,
+                catalog=self.catalog,
                 options=self._options(),
             )
             for source in sources or (None,)

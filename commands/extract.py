@@ -10,6 +10,7 @@ import click
 
 from cogex.commands import options
 from cogex.commands.data_options import DataFlags, data_options
+from cogex.commands.model_options import model_options
 from cogex.commands.output import print_json
 from cogex.commands.worker_options import say_done, worker_options
 from cogex.schemas.options import Pooling
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.model_options
+@model_options
 @click.argument("data", nargs=-1)
 @click.option("-o", "--output", "store", metavar="STORE", help="The store to write, or resume.")
 @click.option("--template", help="Text with {question}, {choice} and perhaps {context}.")

@@ -3,12 +3,12 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import get_args
 
 import click
 
 from cogex.schemas.errors import SettingsError
-from cogex.schemas.options import BackendName, Dtype, Method
+from cogex.schemas.options import BackendName, Method
 
 Command = Callable[..., None]
 
@@ -86,7 +86,15 @@ layers_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, not tables.")
 scheduler_option = click.option(
-    "--scheduler", metavar="ADDRESS", help="Work on this Dask scheduler, as in tcp://host:8786."
+    "--scheduler", metavar="ADDRESS", help="Work on this Dask cluster, as in tcp://host:8786."
+)
+device_option = click.option(
+    "--device", help="cpu, cuda, cuda:N or mps. Default: the best there is."
+)
+plot_option = file_option("--plot", ".png", ".pdf", ".svg", purpose="Save the figure")
+run_option = click.option("--run", multiple=True, help="Only this run of answers. Repeatable.")
+seed_option = click.option(
+    "--seed", default=0, show_default=True, help="Seeds samples, folds, controls and resampling."
 )
 chat_option = click.option(
     "--chat/--no-chat", default=None, help="Apply the tokenizer's chat template, or do not."
@@ -96,64 +104,29 @@ shorten_option = click.option(
 )
 
 
-def probe_options(*methods: Method) -> Callable[[Command], Command]:
-    """What `probe` and `gap` share. `methods` are the default."""
+def analysis_options(*methods: Method, optional: bool = False) -> Callable[[Command], Command]:
+    """What every command that fits probes takes. `optional` allows `--method none`."""
+
+    def probes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> object:
+        return [name for name in listed(context, option, texts) if not optional or name != "none"]
+
     return stack(
-        click.argument("store"),
         dataset_option,
         click.option(
             "--method",
-            metavar=f"[{'|'.join(get_args(Method))}]",
+            metavar="LIST",
             multiple=True,
             default=methods,
             show_default=True,
-            callback=listed,
-            help="The probe. Repeatable.",
+            callback=probes,
+            help=f"The probes: any of {', '.join(get_args(Method))}{'; or none' * optional}.",
         ),
-        layers_option,
         score_on_option,
-        click.option("--seed", default=0, help="Seeds folds, controls and resampling."),
-        file_option("--plot", ".png", ".pdf", ".svg", purpose="Save the layer curve"),
-        json_option,
+        seed_option,
+        backend_option,
+        scheduler_option,
+        memory_option,
     )
 
 
-def model_options(command: Command) -> Command:
-    """Add MODEL and the loading flags. The command receives `load`, which gives a Checkpoint."""
-
-    @functools.wraps(command)
-    def gather(
-        model: str,
-        revision: str | None,
-        tokenizer: str | None,
-        dtype: Dtype | None,
-        device: str | None,
-        trust_remote_code: bool,
-        **others: Any,
-    ) -> None:
-        def load() -> object:
-            from cogex.extract.checkpoint import Checkpoint
-
-            return Checkpoint(
-                model,
-                tokenizer=tokenizer,
-                revision=revision,
-                dtype=dtype,
-                device=device,
-                trust_remote_code=trust_remote_code,
-            )
-
-        command(load=load, **others)
-
-    return stack(
-        click.argument("model"),
-        click.option("--revision", help="The branch, tag or commit of a hub model."),
-        click.option("--tokenizer", metavar="NAME", help="Take the tokenizer from elsewhere."),
-        click.option(
-            "--dtype",
-            type=click.Choice(get_args(Dtype)),
-            help="Default: float32 on a CPU, and the checkpoint's own elsewhere.",
-        ),
-        click.option("--device", help="cpu, cuda, cuda:N or mps. Default: the best there is."),
-        click.option("--trust-remote-code", is_flag=True, help="Run the checkpoint's own code."),
-    )(gather)
+result_options = stack(plot_option, json_option)

@@ -4,9 +4,8 @@ from typing import Any
 
 import click
 
-from cogex.commands.options import json_option, layers_option
-from cogex.commands.output import print_json, print_tables
-from cogex.commands.worker_options import resumable
+from cogex.commands.options import dataset_option, json_option, layers_option
+from cogex.commands.output import print_json, print_tables, resumable
 
 
 @click.command()
@@ -47,7 +46,7 @@ def verify(store: str, as_json: bool) -> None:
 @click.command()
 @click.argument("store")
 @click.argument("dest")
-@click.option("--dataset", multiple=True, help="Only this dataset. Repeatable.")
+@dataset_option
 @layers_option
 @click.option("--head/--no-head", default=True, help="Copy the output head, or leave it out.")
 @click.option(

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cogex.commands import options
 from cogex.commands.checkpoint_options import stores_options, training_options
 from cogex.commands.worker_options import worker_options
-from cogex.schemas.options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS, Method
+from cogex.schemas.options import ANALYSES, FIGURE_FORMATS, TABLE_FORMATS
 
 if TYPE_CHECKING:
     from cogex.report.results import Results
 
 
 def _list_option(
-    *names: str, choices: tuple[str, ...], default: str, purpose: str
+    name: str, choices: tuple[str, ...], default: str, purpose: str
 ) -> Callable[[options.Command], options.Command]:
     return click.option(
-        *names,
+        name,
         metavar="LIST",
         multiple=True,
-        default=[default],
+        default=(default,),
         callback=options.listed,
         help=f"{purpose}: any of {', '.join(choices)}. Default: {default}.",
     )
@@ -32,13 +32,11 @@ def _list_option(
 _export_options = options.stack(
     click.option("--export", metavar="FOLDER", help="Also save each figure and table there."),
     _list_option(
-        "--format",
-        "formats",
+        "--formats",
         choices=(*FIGURE_FORMATS, *TABLE_FORMATS),
         default="pdf,csv",
         purpose="What to export",
     ),
-    options.backend_option,
 )
 
 
@@ -51,10 +49,12 @@ def _print_finding(results: Results, page: object) -> None:
 @click.command()
 @click.argument("study")
 @click.option("-o", "--output", metavar="FOLDER", help="For the stores, cache and report.")
-@click.option("--device", help="cpu, cuda, cuda:N or mps. Default: the best there is.")
+@options.device_option
 @click.option("--mend", is_flag=True, help="Read every block, and redo any that is damaged.")
 @click.option("--dry-run", is_flag=True, help="Check the file and data, and list what is missing.")
 @_export_options
+@options.backend_option
+@options.memory_option
 @worker_options
 def run(study: str, **settings: Any) -> None:
     """Do all that a STUDY file asks for and is not done yet, and write its report."""
@@ -78,17 +78,13 @@ def run(study: str, **settings: Any) -> None:
 @click.option("-o", "--output", default="report.html", show_default=True, help="The page to write.")
 @click.option("--title", help="The page's title.")
 @training_options
-@options.dataset_option
-@_list_option("--method", choices=get_args(Method), default="pca,svm", purpose="The probes")
+@options.analysis_options("pca", "svm")
 @_list_option(
     "--analyses", choices=ANALYSES, default=",".join(ANALYSES), purpose="What to add to the gap"
 )
 @click.option("--focus", metavar="DATASET", help="The dataset of Table 2 and the UMAP.")
-@options.score_on_option
-@click.option("--seed", default=0, help="Seeds folds, controls and resampling.")
 @click.option("--cache", metavar="FOLDER", help="Keep analysis results there, for later reports.")
 @_export_options
-@options.scheduler_option
 def report(stores: tuple[str, ...], output: str, **settings: Any) -> None:
     """Write one self-contained page about STORES, given in the order of training."""
     from cogex.study.reporting import write_report

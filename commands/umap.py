@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from cogex.commands import options
-from cogex.commands.output import print_json, print_tables
+from cogex.commands.output import present, save_plot
 
 
 @click.command()
@@ -19,27 +19,22 @@ from cogex.commands.output import print_json, print_tables
 @click.option("--min-dist", default=0.1, show_default=True, help="UMAP's min_dist.")
 @options.c_option
 @options.score_on_option
-@click.option("--seed", default=0, help="Seeds the sample and the map.")
+@options.seed_option
 @options.backend_option
-@options.file_option("--plot", ".png", ".pdf", ".svg", purpose="Save the figure")
 @options.file_option("--coordinates", ".csv", ".jsonl", purpose="Export one row a point")
-@options.json_option
+@options.result_options
 def umap(
     store: str, plot: str | None, coordinates: str | None, as_json: bool, **settings: Any
 ) -> None:
     """Map one layer of STORE to a plane, with the SVM's and the head's boundaries."""
     from cogex.analyze import embedding
-    from cogex.report.embedding import plot_umap, point_records, umap_records, umap_tables
     from cogex.report.export import write_rows
+    from cogex.report.umap_tables import point_records
 
     results = embedding.umap(store, **settings)
-    if as_json:
-        print_json(umap_records(results))
-    else:
-        print_tables(umap_tables(results))
+    present("umap", results, as_json=as_json)
     if coordinates:
         write_rows(point_records(results), Path(coordinates))
-    if plot:
-        plot_umap(results, plot)
-    elif not coordinates and not as_json:
+    save_plot("umap", results, plot)
+    if not (plot or coordinates or as_json):
         click.echo("To see the map, add --plot umap.png.", err=True)

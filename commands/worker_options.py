@@ -1,18 +1,15 @@
 """The options that spread model work over workers."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from cogex.commands.options import Command, stack
+from cogex.commands.options import Command, scheduler_option, stack
+from cogex.commands.output import resumable
 
 if TYPE_CHECKING:
     from cogex.schemas.workers import Workers
-
-_INTERRUPTED = 130
 
 
 def say_done(workers: "Workers", what: str, store: str, then: str) -> None:
@@ -21,17 +18,6 @@ def say_done(workers: "Workers", what: str, store: str, then: str) -> None:
         part = "{}/{}".format(*workers.part)
         message = f"Part {part} of the {what} is in {store}. `cogex info` shows if all parts are."
     click.echo(message, err=True)
-
-
-@contextlib.contextmanager
-def resumable() -> Iterator[None]:
-    """Say, after Ctrl-C, that nothing finished is lost."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        message = "Interrupted. Finished blocks are kept; run the same command again to go on."
-        click.echo(f"\n{message}", err=True)
-        raise click.exceptions.Exit(_INTERRUPTED) from None
 
 
 def worker_options(command: Command) -> Command:
@@ -47,7 +33,7 @@ def worker_options(command: Command) -> Command:
 
     return stack(
         click.option("--devices", metavar="LIST", help="One worker on each: all, 0,1 or cpu,cpu."),
-        click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster's workers."),
+        scheduler_option,
         click.option("--part", metavar="I/N", help="Do part I, from 0, of N; for job arrays."),
         click.option(
             "--device-map",

@@ -10,18 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from string import ascii_lowercase
 
+from cogex.questions.cells import fold, plain, truth, unpack_cell
 from cogex.questions.drafts import Draft
-from cogex.questions.records import (
-    BadRowError,
-    Tally,
-    counted,
-    fold,
-    listed,
-    plain,
-    shown,
-    truth,
-    unpack_cell,
-)
+from cogex.questions.phrases import counted, listed, shown
+from cogex.questions.records import BadRowError, Tally
 from cogex.schemas.errors import QuestionsError
 
 Readings = dict[str, frozenset[int]]

@@ -11,13 +11,16 @@ from pydantic import ValidationError
 from cogex.questions.decoding import decode, read_bytes
 from cogex.schemas.catalog import Catalog, Entry
 from cogex.schemas.errors import SettingsError
+from cogex.schemas.yaml_text import load_yaml
+
+Place = str | os.PathLike[str]
 
 
-def load_catalog(catalogs: Sequence[str | os.PathLike[str]] = ()) -> dict[str, Entry]:
-    """cogex's datasets and those of further `catalogs`. Of two with one name, the later wins."""
+def load_catalog(catalog: Place | Sequence[Place] = ()) -> dict[str, Entry]:
+    """cogex's datasets and those of further catalog files. Of two with one name, the later wins."""
     built_in = files("cogex").joinpath("data_catalog.yaml").read_text(encoding="utf-8")
     entries = _parse(built_in, "data_catalog.yaml")
-    for path in map(Path, catalogs):
+    for path in map(Path, [catalog] if isinstance(catalog, str | os.PathLike) else catalog):
         text = decode(read_bytes(path, f"the catalog {path}"), str(path), None)
         for name, entry in _parse(text, str(path)).items():
             if entry.source.path:
@@ -28,23 +31,9 @@ def load_catalog(catalogs: Sequence[str | os.PathLike[str]] = ()) -> dict[str, E
     return entries
 
 
-def _check_keys(node: yaml.Node | None, depth: int = 0) -> None:
-    """Refuse a repeated key, of which YAML would keep the last without a word."""
-    if isinstance(node, yaml.MappingNode) and depth < 3:
-        seen = set()
-        for key, value in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value!r} is given twice", key.start_mark
-                )
-            seen.add(str(key.value))
-            _check_keys(value, depth + 1)
-
-
 def _parse(text: str, label: str) -> dict[str, Entry]:
     try:
-        _check_keys(yaml.compose(text, yaml.SafeLoader))
-        return dict(Catalog.model_validate(yaml.safe_load(text)).datasets)
+        return dict(Catalog.model_validate(load_yaml(text)).datasets)
     except ValidationError as error:
         faults = "; ".join(
             f"{'.'.join(map(str, fault['loc'])) or 'the file'}: "

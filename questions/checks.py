@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import combinations
 
+from cogex.questions.cells import fold
 from cogex.questions.drafts import Draft
-from cogex.questions.records import counted, fold, listed
+from cogex.questions.phrases import counted, listed
 from cogex.questions.sampling import passage, wording
 from cogex.schemas.questions import SPLITS, Question
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from cogex.questions.records import BadRowError, Tally, plain, shown, text, truth, unpack_cell
+from cogex.questions.cells import plain, text, truth, unpack_cell
+from cogex.questions.phrases import shown
+from cogex.questions.records import BadRowError, Tally
 from cogex.schemas.reading import MAX_CHOICES
 
 _TEXT_KEYS = ("text", "choices", "choice", "option", "content", "answer", "value")

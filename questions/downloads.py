@@ -23,10 +23,11 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from cogex.questions.cells import plain
 from cogex.questions.folders import ARCHIVES, DataFile, find_files, is_data
 from cogex.questions.formats import suffix
 from cogex.questions.names import split_of, split_word
-from cogex.questions.records import listed, plain
+from cogex.questions.phrases import listed
 from cogex.schemas.catalog import Download, Entry, Source
 from cogex.schemas.errors import QuestionsError
 

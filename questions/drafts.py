@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from cogex.questions.cells import plain, text, truth, unpack_cell
 from cogex.questions.choices import (
     Choices,
     as_texts,
@@ -16,18 +17,8 @@ from cogex.questions.choices import (
 )
 from cogex.questions.layouts import Layout, find_layout
 from cogex.questions.names import split_word
-from cogex.questions.records import (
-    BadRowError,
-    Record,
-    Tally,
-    check_size,
-    listed,
-    plain,
-    shown,
-    text,
-    truth,
-    unpack_cell,
-)
+from cogex.questions.phrases import listed, shown
+from cogex.questions.records import BadRowError, Record, Tally, check_size
 from cogex.schemas.reading import ReadOptions, Role
 
 _HEADING = re.compile(r"^(Question|问题)\s*[:：]\s*")

@@ -17,7 +17,7 @@ from typing import IO
 from cogex.questions.decoding import check_unpacked
 from cogex.questions.formats import SUFFIXES, suffix
 from cogex.questions.names import split_of, split_word
-from cogex.questions.records import listed
+from cogex.questions.phrases import listed
 from cogex.schemas.errors import QuestionsError
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from cogex.questions.answer_keys import OpenAnswersError, settle_answers
+from cogex.questions.cells import plain
 from cogex.questions.drafts import Draft, make_draft
 from cogex.questions.folders import DataFile
 from cogex.questions.formats import SUFFIXES, read_records, suffix
 from cogex.questions.names import stem, subject_of
-from cogex.questions.records import BadRowError, Tally, counted, listed, plain
+from cogex.questions.phrases import counted, listed
+from cogex.questions.records import BadRowError, Tally
 from cogex.schemas.errors import QuestionsError
 from cogex.schemas.reading import ReadOptions
 

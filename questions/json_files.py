@@ -5,18 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from cogex.questions.cells import JSON, plain
 from cogex.questions.layouts import NAMES, Named, has_question
 from cogex.questions.names import split_word
-from cogex.questions.records import (
-    JSON,
-    TOO_DEEP,
-    TOO_LONG,
-    BadRowError,
-    Record,
-    Tally,
-    plain,
-    shown,
-)
+from cogex.questions.phrases import shown
+from cogex.questions.records import TOO_DEEP, TOO_LONG, BadRowError, Record, Tally
 from cogex.schemas.errors import QuestionsError
 from cogex.schemas.reading import MAX_DEPTH, MAX_RECORD_CHARS
 

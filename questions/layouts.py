@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from string import ascii_lowercase
 
-from cogex.questions.records import BadRowError, listed, plain, shown
+from cogex.questions.cells import plain
+from cogex.questions.phrases import listed, shown
+from cogex.questions.records import BadRowError
 from cogex.schemas.reading import Role
 
 # Names as `plain` leaves them. Where a record has several for one role, the first here wins.

@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from cogex.questions.records import plain
+from cogex.questions.cells import plain
 
 # "dev" stays apart until the whole dataset is known: in MMLU it means train.
 _SPLITS = {

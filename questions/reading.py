@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import cast
 
 from cogex.questions import sampling
-from cogex.questions.catalog import load_catalog
+from cogex.questions.catalog import Place, load_catalog
+from cogex.questions.cells import plain
 from cogex.questions.checks import make_ids_unique, warn_of_faults
 from cogex.questions.drafts import Draft
 from cogex.questions.folders import DataFile, find_files
 from cogex.questions.gathering import gather
 from cogex.questions.names import split_word, stem
-from cogex.questions.records import Tally, counted, listed, plain
+from cogex.questions.phrases import counted, listed
+from cogex.questions.records import Tally
 from cogex.schemas.errors import QuestionsError, SettingsError
 from cogex.schemas.questions import Question, QuestionSet, Split
 from cogex.schemas.reading import ReadOptions
 
 log = logging.getLogger(__name__)
-
-Place = str | os.PathLike[str]
 
 
 def read_questions(
@@ -34,10 +34,10 @@ def read_questions(
     test: Place | None = None,
     name: str | None = None,
     limit: int | Mapping[str, int] | None = None,
-    seed: int = 0,
-    subjects: Sequence[str] = (),
+    split_seed: int = 0,
+    subject: str | Sequence[str] = (),
     shuffle_choices: bool = False,
-    catalogs: Sequence[Place] = (),
+    catalog: Place | Sequence[Place] = (),
     options: ReadOptions | None = None,
 ) -> QuestionSet:
     """Read one dataset.
@@ -47,10 +47,10 @@ def read_questions(
         train, validation, test: A file or folder for that split, in place of the one in `data`.
         name: The dataset's name. By default, that of its catalog entry, file or folder.
         limit: How many questions to keep of each split, or of each split that it names.
-        seed: Seeds the split of data that has none, the sample, and the order of choices.
-        subjects: Keep only these subjects.
+        split_seed: Seeds the split of data that has none, the sample, and the order of choices.
+        subject: Keep only this subject, or these.
         shuffle_choices: Put each question's choices in a seeded order.
-        catalogs: Further catalog files to look `data` up in.
+        catalog: One or more further catalog files to look `data` up in.
         options: What detection cannot tell about the files.
     """
     sampling.check_limit(limit)
@@ -67,7 +67,7 @@ def read_questions(
         if data is None:
             own_name = _name_from_splits(list(paths.values()))
         else:
-            own_name, files, its_options = _locate(data, catalogs, options, stack)
+            own_name, files, its_options = _locate(data, catalog, options, stack)
             tally.skip_bad = its_options.skip_bad
             drafts = _some(gather(files, its_options, tally), data, tally)
             _settle_splits(drafts, files, list(paths))
@@ -84,18 +84,18 @@ def read_questions(
     _check_named_fields(options, tally)
     tally.report()
     make_ids_unique(drafts)
-    drafts = _keep_subjects(drafts, [subjects] if isinstance(subjects, str) else subjects)
+    drafts = _keep_subjects(drafts, [subject] if isinstance(subject, str) else subject)
 
     unsplit = drafts[0].split is None
     questions = [_finish(drafts.pop()) for _ in range(len(drafts))][::-1]  # Frees as it goes.
     if unsplit:
-        questions = sampling.split_at_random(questions, seed)
+        questions = sampling.split_at_random(questions, split_seed)
     if shuffle_choices:
-        questions = [sampling.shuffle_choices(question, seed) for question in questions]
+        questions = [sampling.shuffle_choices(question, split_seed) for question in questions]
     name = (name or own_name).encode(errors="replace").decode()
     warn_of_faults(name, questions)
     if limit is not None:
-        questions = sampling.sample(questions, limit, seed)
+        questions = sampling.sample(questions, limit, split_seed)
     return QuestionSet(name, tuple(questions))
 
 
@@ -124,13 +124,13 @@ def _name_from_splits(paths: list[Path]) -> str:
 
 
 def _locate(
-    data: Place, catalogs: Sequence[Place], options: ReadOptions, stack: ExitStack
+    data: Place, catalog: Place | Sequence[Place], options: ReadOptions, stack: ExitStack
 ) -> tuple[str, list[DataFile], ReadOptions]:
     """The name, files and reading options of `data`. A path that exists outranks the catalog."""
     word, hint = os.fspath(data), ""
     if isinstance(data, str) and "/" not in word:
-        catalog = load_catalog(catalogs)
-        entry = catalog.get(word.lower())
+        entries = load_catalog(catalog)
+        entry = entries.get(word.lower())
         if entry and not Path(word).exists():
             from cogex.questions.downloads import fetch  # The hub's client is slow to import.
 
@@ -140,10 +140,9 @@ def _locate(
             return word.lower(), fetch(word.lower(), entry, stack), ReadOptions.model_validate(own)
         if entry:
             log.warning(f"Reading ./{word}, not the catalog's dataset of that name.")
-        close = get_close_matches(word.lower(), catalog, 2, 0.5)
-        hint = ", and no such name in `cogex datasets`" + f" (nearest: {listed(close)})" * bool(
-            close
-        )
+        close = get_close_matches(word.lower(), entries, 2, 0.5)
+        nearest = f" (nearest: {listed(close)})" if close else ""
+        hint = f", and no such name in `cogex datasets`{nearest}"
     elif "://" in word:
         hint = ". Download it first, or give the URL and its checksum in a --catalog"
     path = _existing(data, hint)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
-from cogex.questions.records import fold
+from cogex.questions.cells import fold
 from cogex.schemas.errors import QuestionsError, SettingsError
 from cogex.schemas.questions import SPLITS, Question
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from cogex.questions.layouts import Named, find_layout, is_header
-from cogex.questions.records import BadRowError, Record, Tally, Unreadable, listed, shown
+from cogex.questions.phrases import listed, shown
+from cogex.questions.records import BadRowError, Record, Tally, Unreadable
 from cogex.schemas.errors import QuestionsError
 from cogex.schemas.reading import MAX_RECORD_CHARS, ReadOptions
 

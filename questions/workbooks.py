@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
+from cogex.questions.cells import plain
 from cogex.questions.decoding import check_unpacked
 from cogex.questions.names import split_word
-from cogex.questions.records import Record, Tally, Unreadable, listed, plain
+from cogex.questions.phrases import listed
+from cogex.questions.records import Record, Tally, Unreadable
 from cogex.questions.tables import HEAD_ROWS, Row, find_header, read_grid
 from cogex.schemas.errors import QuestionsError
 from cogex.schemas.reading import ReadOptions

@@ -10,7 +10,15 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cogex.report.panels import Panel, by_depth, draw_panels, legend_entry, probe_colour, with_bars
+from cogex.report.panels import (
+    Panel,
+    by_depth,
+    chance_line,
+    draw_panels,
+    legend_entry,
+    probe_colour,
+    with_bars,
+)
 from cogex.report.style import BLACK, PALETTE, colour
 from cogex.schemas.errors import SettingsError
 
@@ -33,11 +41,10 @@ def plot_comparison(
             expression, a panel for each dataset), "layers", "inconsistency" and "drift". Those
             that the result cannot serve are left out; `comparison_parts` lists the rest.
     """
-    if unknown := set(parts) - _PARTS.keys():
-        raise SettingsError(f"`parts` takes {', '.join(_PARTS)}, not {unknown.pop()!r}.")
-    return draw_panels(
-        [panel for part in parts for panel in comparison_panels(results, part)], path
-    )
+    panels = [panel for part in parts for panel in comparison_panels(results, part)]
+    if not panels and (served := comparison_parts(results)):
+        raise SettingsError(f"This result cannot show that. It can show {', '.join(served)}.")
+    return draw_panels(panels, path)
 
 
 def comparison_parts(results: xr.DataTree) -> list[Part]:
@@ -147,7 +154,7 @@ def _capabilities(results: Results) -> list[Panel]:
                     lw=0.9,
                     label="says, unreadable at chance",
                 )
-        axes.axhline(result.attrs["chance"], color="0.45", ls=":", label="chance")
+        chance_line(axes, result.attrs["chance"])
         _by_checkpoint(axes, result, "accuracy (95% interval)")
         axes.set_ylim(0, 1.08)
 
@@ -162,7 +169,7 @@ def _layers(results: Results) -> list[Panel]:
             curve = row["by_layer"].sel(checkpoint=name).dropna("layer")
             if curve.size:
                 axes.plot(curve["layer"], curve, ".-", color=ink, label=legend_entry(name))
-        axes.axhline(row.attrs["chance"], color="0.45", ls=":", label="chance")
+        chance_line(axes, row.attrs["chance"])
         by_depth(axes, "layer", "accuracy")
         axes.set_ylim(0, 1.02)
 

@@ -7,8 +7,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from cogex.report.depth_records import comparison_record
-from cogex.report.depth_tables import number
-from cogex.report.findings import share, span
+from cogex.report.findings import number, share, span
 from cogex.report.records import Plain
 from cogex.report.tables import table
 

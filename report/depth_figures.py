@@ -1,7 +1,7 @@
 """Figures of the lens, of redundancy and of ablations. With `path`, each is also saved there."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import xarray as xr
@@ -9,7 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cogex.report.panels import Panel, by_depth, draw_panels, legend_entry, probe_colour, with_bars
+from cogex.report.panels import (
+    Panel,
+    by_depth,
+    chance_line,
+    dataset_panels,
+    draw_panels,
+    legend_entry,
+    probe_colour,
+    with_bars,
+)
 from cogex.report.style import BLACK, BLUE, GREEN, VERMILION, colour
 
 Location = str | os.PathLike[str] | None
@@ -17,12 +26,7 @@ Location = str | os.PathLike[str] | None
 
 def plot_lens(results: xr.DataTree, path: Location = None) -> Figure:
     """The lens's accuracy by layer with the probes', from `lens`: a panel for each dataset."""
-    model = results.attrs["model"]["name"]
-    panels = [
-        Panel(f"{model} on {name} ({node.attrs['scored']} questions)", _lens, node.to_dataset())
-        for name, node in results.children.items()
-    ]
-    return draw_panels(panels, path)
+    return draw_panels(dataset_panels(results, _lens), path)
 
 
 def _lens(axes: Axes, result: xr.Dataset) -> None:
@@ -42,7 +46,7 @@ def _curves(axes: Axes, result: xr.Dataset) -> list[xr.Dataset]:
     for row in rows:
         probe, curve = row["probe"].item(), row["by_layer"].dropna("layer")
         axes.plot(curve["layer"], curve, ".-", color=probe_colour(probe), label=f"knows: {probe}")
-    axes.axhline(float(result["chance"]), color="0.45", ls=":", label="chance")
+    chance_line(axes, float(result["chance"]))
     by_depth(axes, "layer", "accuracy")
     axes.set_ylim(0, 1.02)
     return rows
@@ -80,7 +84,7 @@ def _accuracy(axes: Axes, trials: xr.Dataset) -> None:
     label = "skipped; 95% interval\nof the change"
     with_bars(axes, trials["ablated_accuracy"], whole + trials["change_interval"], label, BLUE, "o")
     axes.axhline(whole, color=BLACK, ls="--", label="whole model")
-    axes.axhline(float(trials["guess"][0]), color="0.45", ls=":", label="chance")
+    chance_line(axes, float(trials["guess"][0]))
     _by_trial(axes, trials, f"accuracy ({int(trials['asked'][0])} questions)")
     axes.set_ylim(0, 1.02)
 
@@ -112,19 +116,16 @@ def _gradients(axes: Axes, result: xr.Dataset) -> None:
 
 
 def plot_redundancy(
-    results: xr.DataTree | Sequence[xr.DataTree], path: Location = None, names: Sequence[str] = ()
+    results: xr.DataTree | Mapping[str, xr.DataTree], path: Location = None
 ) -> Figure:
-    """Norms, cosines, all pairs of layers, plateaus and damage, from `redundancy`.
-
-    Args:
-        results: one store's result, or several.
-        names: what to call each store in the titles, if there are several.
-    """
-    trees = [results] if isinstance(results, xr.DataTree) else results
-    names = names or [tree.attrs["model"]["name"] for tree in trees]
-    prefixes = [f"{name}, " if len(trees) > 1 else "" for name in names]
-    pairs = zip(trees, prefixes, strict=True)
-    return draw_panels([panel for pair in pairs for panel in redundancy_panels(*pair)], path)
+    """Norms, cosines, all pairs of layers, plateaus and damage, of one store or several."""
+    named = {"": results} if isinstance(results, xr.DataTree) else results
+    panels = [
+        panel
+        for name, tree in named.items()
+        for panel in redundancy_panels(tree, f"{name}, " if len(named) > 1 else "")
+    ]
+    return draw_panels(panels, path)
 
 
 def redundancy_panels(results: xr.DataTree, prefix: str) -> list[Panel]:

@@ -1,4 +1,4 @@
-"""The results of `lens`, `damage` and `redundancy` as tables for a terminal, and in words."""
+"""The results of `lens`, `damage` and `redundancy` as tables for a terminal."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,46 +7,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from cogex.report.depth_records import damage_records, lens_records, redundancy_records
-from cogex.report.findings import share, span
+from cogex.report.findings import STUCK, lens_finding, number, redundancy_findings, share, span
 from cogex.report.records import Plain
 from cogex.report.tables import table
-
-#: A model that picks one position this often is not reading the options.
-_STUCK = 0.8
-
-
-def number(value: float | None, form: str = ".3g") -> str:
-    return "-" if value is None else format(value, form)
-
-
-def lens_finding(record: Plain) -> str:
-    """Where the head reads the answer, and from where a probe reads more."""
-    curve, layers = record["lens"], record["layers"]
-    peak = curve.index(max(curve))
-    above = [
-        n
-        for n, (low, _) in zip(layers, record["lens_interval"], strict=True)
-        if low > record["chance"]
-    ]
-    lines = [
-        f"The lens ends at {share(curve[-1])} (95% interval {span(record['lens_interval'][-1])}), "
-        f"and is highest at layer {layers[peak]}, {share(curve[peak])}. Its interval is above "
-        f"chance ({share(record['chance'])}) at {len(above)} of {len(layers)} layers."
-    ]
-    if (same := record["commonest_pick"][-1]) >= _STUCK:
-        lines[0] += f" The last layer picks one and the same position for {same:.0%} of questions."
-    for probe in record["probes"]:
-        if not probe["clears_control"]:
-            verdict = "does not clear its control, so it shows no known answer to lose"
-        elif probe["unsaid_from"] is None:
-            verdict = "is not above the lens's interval at its selected layer, so no loss is shown"
-        else:
-            verdict = (
-                f"is above the lens's interval at layers {probe['unsaid_from']} to "
-                f"{probe['unsaid_to']}: there the states hold more than the head gives out"
-            )
-        lines.append(f"{probe['method']} {verdict}.")
-    return "\n".join(lines)
 
 
 def lens_tables(results: xr.DataTree) -> Iterator[RenderableType]:
@@ -104,7 +67,7 @@ def damage_tables(results: xr.DataTree) -> Iterator[RenderableType]:
                 [*header, "mean option\nlogit", "options'\nprobability"],
                 [whole, *rows],
             )
-            if (same := first["whole_commonest_pick"]) >= _STUCK:
+            if (same := first["whole_commonest_pick"]) >= STUCK:
                 yield Text(
                     f"The whole model picks one and the same position for {same:.0%} of these "
                     "questions, so judge the damage by KL, not accuracy."
@@ -126,29 +89,6 @@ def damage_tables(results: xr.DataTree) -> Iterator[RenderableType]:
                     strict=True,
                 ),
             )
-
-
-def redundancy_findings(record: Plain) -> list[str]:
-    """The norm's fit, Claim C.4's bound, and how well angles predict the measured damage."""
-    lines = []
-    if record.get("norm_exponent") is not None:
-        lines.append(
-            f"The best fit of the norm to the square root of L is {record['norm_scale']:.3g} √L "
-            f"(R² {number(record['norm_r_squared'], '.2f')}). A free fit gives the exponent "
-            f"{record['norm_exponent']:.2f}, where Lemma C.3 gives 0.5."
-        )
-    if blocks := [b for b in record["blocks"] if b.get("adjacent_cosine") is not None]:
-        below = [str(b["block"]) for b in blocks if b["adjacent_cosine"] < b["cosine_bound"]]
-        lines.append(
-            f"The adjacent cosine meets Claim C.4's bound at {len(blocks) - len(below)} of "
-            f"{len(blocks)} blocks" + (f", but not at {', '.join(below)}." if below else ".")
-        )
-    if record.get("rank_correlation") is not None:
-        lines.append(
-            f"Over the trials of {record['ranked_run']}, the rank correlation of the angle with "
-            f"the measured KL is {record['rank_correlation']:.2f}."
-        )
-    return lines
 
 
 def _geometry(title: str, record: Plain) -> Iterator[RenderableType]:

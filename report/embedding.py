@@ -1,86 +1,18 @@
-"""The result of `umap` as records, as a table and as the paper's Figure 5."""
+"""The result of `umap` as the paper's Figure 5."""
 
 import os
-from collections.abc import Iterator
 
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from rich.console import RenderableType
-from rich.text import Text
 
-from cogex.report.findings import share
-from cogex.report.records import Plain, along, plain, take
-from cogex.report.style import BLACK, BLUE, GREEN, ORANGE, finish, save_figure
-from cogex.report.tables import table
+from cogex.report.panels import Panel, draw_panels
+from cogex.report.records import along
+from cogex.report.style import BLACK, BLUE, GREEN, ORANGE
+from cogex.report.umap_tables import JUDGES
 
-_KEYS = ("balanced_accuracy", "called_correct", "shape", "fidelity", "fidelity_held_out", "kappa")
 _PALE_GREEN = "#A6DDCE"
-_LINES = {"svm": ("SVM", BLACK, "-"), "head": ("output head", GREEN, "--")}
-#: Below this held-out kappa, a drawn boundary misleads more than it shows.
-_FAITHFUL = 0.5
-
-
-def umap_records(results: xr.DataTree) -> list[Plain]:
-    """One object for each dataset, with its boundaries and without its points."""
-    return [
-        {
-            "dataset": name,
-            **{str(key): value for key, value in node.attrs.items()},
-            "points": node.sizes["point"],
-            "boundaries": [
-                {"judge": judge, **take(row, _KEYS)}
-                for judge, row in along(node.to_dataset(), "judge").items()
-            ],
-        }
-        for name, node in results.children.items()
-    ]
-
-
-def point_records(results: xr.DataTree) -> list[Plain]:
-    """One object for each point: its place, its label, and each real classifier's score."""
-    records = []
-    for name, node in results.children.items():
-        result = node.to_dataset()
-        columns = take(result, ("id", "choice", "choice_text", "correct", "x", "y"))
-        columns |= {f"{j}_score": plain(row["score"]) for j, row in along(result, "judge").items()}
-        for values in zip(*columns.values(), strict=True):
-            records.append({"dataset": name, **dict(zip(columns, values, strict=True))})
-    return records
-
-
-def boundary_finding(line: Plain) -> str:
-    """How far a drawn boundary can be trusted."""
-    name = _LINES[line["judge"]][0]
-    if line["shape"] == "none":
-        called = f"{line['called_correct']:.1%} of the points correct"
-        return f"The {name} calls {called}, so it has no boundary here."
-    if line["kappa"] < _FAITHFUL:
-        return f"The map does not keep the {name}'s two sides apart: read little into its boundary."
-    return f"The drawn {line['shape']} is a fair picture of the {name}'s calls."
-
-
-def umap_tables(results: xr.DataTree) -> Iterator[RenderableType]:
-    for record in umap_records(results):
-        yield table(
-            f"{record['dataset']}: layer {record['layer']}, {record['points']} choices of "
-            f"{record['questions']} of the {record['scored']} scored questions",
-            [
-                "classifier",
-                "balanced\naccuracy",
-                "calls\ncorrect",
-                "drawn as",
-                "fidelity",
-                "held out",
-                "kappa",
-            ],
-            (
-                [b["judge"], *(b[k] if k == "shape" else share(b[k]) for k in _KEYS)]
-                for b in record["boundaries"]
-            ),
-        )
-        meaning = "Fidelity is a drawn boundary's balanced agreement with the real classifier."
-        yield Text("\n".join(["", meaning, *map(boundary_finding, record["boundaries"])]))
+_LINES = {"svm": (BLACK, "-"), "head": (GREEN, "--")}
 
 
 def plot_umap(results: xr.DataTree, path: str | os.PathLike[str] | None = None) -> Figure:
@@ -88,17 +20,12 @@ def plot_umap(results: xr.DataTree, path: str | os.PathLike[str] | None = None) 
 
     With `path`, the figure is also saved there, as PNG, PDF or SVG.
     """
-    figure = Figure(figsize=(8.5, 5.2 * len(results.children)), layout="constrained")
-    for i, (name, node) in enumerate(results.children.items(), start=1):
-        axes = figure.add_subplot(len(results.children), 1, i)
-        _draw(axes, node.to_dataset())
+    model, panels = results.attrs["model"]["name"], []
+    for name, node in results.children.items():
         centred = ", centred by question" if node.attrs["by_question"] else ""
-        finish(
-            axes, f"{results.attrs['model']['name']}\n{name}, layer {node.attrs['layer']}{centred}"
-        )
-    if path is not None:
-        save_figure(figure, path)
-    return figure
+        title = f"{model}\n{name}, layer {node.attrs['layer']}{centred}"
+        panels.append(Panel(title, _draw, node.to_dataset()))
+    return draw_panels(panels, path, height=5.2)
 
 
 def _draw(axes: Axes, result: xr.Dataset) -> None:
@@ -112,7 +39,7 @@ def _draw(axes: Axes, result: xr.Dataset) -> None:
         axes.scatter(x[rows], y[rows], size, colour, marker=marker, alpha=0.8, lw=0, label=label)
     xs, ys = result["grid_x"].values, result["grid_y"].values
     for judge, row in along(result, "judge").items():
-        (name, colour, dashes), field = _LINES[judge], row["field"].values
+        name, (colour, dashes), field = JUDGES[judge], _LINES[judge], row["field"].values
         if not field.min() < 0 < field.max():
             axes.plot(
                 [], [], " ", label=f"{name}: no boundary\ncalls {row['called_correct']:.0%} correct"

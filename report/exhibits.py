@@ -13,14 +13,15 @@ from cogex.report import paper_tables as tables
 from cogex.report.compare_figures import Part, comparison_panels
 from cogex.report.depth_figures import plot_lens, redundancy_panels
 from cogex.report.depth_records import lens_records, redundancy_records
-from cogex.report.depth_tables import lens_finding, redundancy_findings
-from cogex.report.embedding import boundary_finding, plot_umap, umap_records
-from cogex.report.figures import plot_layers
+from cogex.report.embedding import plot_umap
+from cogex.report.findings import lens_finding, redundancy_findings
+from cogex.report.layer_figures import plot_layers
 from cogex.report.panels import Panel, draw_panels
 from cogex.report.records import Plain
 from cogex.report.results import Measured, Results
 from cogex.report.sheets import Sheet
 from cogex.report.strategy_figures import plot_strategies
+from cogex.report.umap_tables import boundary_finding, umap_records
 
 
 @dataclass(frozen=True)

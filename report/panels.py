@@ -1,4 +1,4 @@
-"""Figures that are a grid of titled panels."""
+"""Figures that are a grid of titled panels. They need no display."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -23,13 +23,27 @@ class Panel:
     subject: Any
 
 
-def draw_panels(panels: Sequence[Panel], path: str | os.PathLike[str] | None) -> Figure:
-    """Up to three panels stand in one column, and more in two."""
+def dataset_panels(
+    results: xr.DataTree, draw: Callable[[Axes, xr.Dataset], None], *, counted: bool = True
+) -> list[Panel]:
+    """A panel for each dataset. With `counted`, its title gives the number of scored questions."""
+    panels = []
+    for name, node in results.children.items():
+        count = f" ({node.attrs['scored']} questions)" if counted else ""
+        title = f"{results.attrs['model']['name']} on {name}{count}"
+        panels.append(Panel(title, draw, node.to_dataset()))
+    return panels
+
+
+def draw_panels(
+    panels: Sequence[Panel], path: str | os.PathLike[str] | None, height: float = 3.8
+) -> Figure:
+    """Up to three panels stand in one column, and more in two. `height` is a panel's, in inches."""
     if not panels:
         raise SettingsError("This result holds nothing that such a figure shows.")
     columns = 1 if len(panels) <= 3 else 2
     rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(8.5 if columns == 1 else 15, 3.8 * rows), layout="constrained")
+    figure = Figure(figsize=(8.5 if columns == 1 else 15, height * rows), layout="constrained")
     for i, panel in enumerate(panels, start=1):
         axes = figure.add_subplot(rows, columns, i)
         panel.draw(axes, panel.subject)
@@ -52,6 +66,10 @@ def by_depth(axes: Axes, unit: str, label: str) -> None:
     """Label axes whose x counts layers or blocks."""
     axes.set(xlabel=unit, ylabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def chance_line(axes: Axes, chance: float) -> None:
+    axes.axhline(chance, color="0.45", ls=":", label="chance")
 
 
 def with_bars(

@@ -7,18 +7,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cogex.report.panels import Panel, draw_panels, probe_colour
+from cogex.report.panels import dataset_panels, draw_panels, probe_colour
 from cogex.report.style import BLACK
 
 
 def plot_strategies(results: xr.DataTree, path: str | os.PathLike[str] | None = None) -> Figure:
     """Each strategy's accuracy, from `gap`, with a panel for each dataset."""
-    model = results.attrs["model"]["name"]
-    panels = [
-        Panel(f"{model} on {name}", _draw, node.to_dataset())
-        for name, node in results.children.items()
-    ]
-    return draw_panels(panels, path)
+    return draw_panels(dataset_panels(results, _draw, counted=False), path)
 
 
 def _draw(axes: Axes, result: xr.Dataset) -> None:

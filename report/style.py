@@ -12,7 +12,7 @@ from cogex.schemas.errors import SettingsError
 
 #: Okabe and Ito's colours, which stay apart for colour-blind readers.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442")
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK, YELLOW = PALETTE
+BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK = PALETTE[:7]
 PROBE_COLOURS = {
     "pca": BLUE,
     "svm": VERMILION,

@@ -3,6 +3,7 @@
 import re
 from typing import Literal, get_args
 
+AnswerFormat = Literal["letter", "text", "from-0", "from-1", "flags"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 Pooling = Literal["last", "mean"]
 Strategy = Literal["zero-shot", "few-shot", "magic", "repeated", "likelihood", "verdict"]

@@ -5,10 +5,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from cogex.schemas.options import AnswerFormat
+
 Role = Literal[
     "question", "choices", "answer", "wrong", "statement", "context", "id", "split", "subject"
 ]
-AnswerFormat = Literal["letter", "text", "from-0", "from-1", "flags"]
 
 MAX_CHOICES = 256
 MAX_DEPTH = 32

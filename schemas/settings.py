@@ -1,7 +1,7 @@
 """Settings. Each class serves the command line, the Python API and the saved record."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal, Self, get_args
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -67,6 +67,13 @@ class Sampling(Settings):
             if self.greedy and getattr(self, name) != Sampling.model_fields[name].default:
                 raise SettingsError(f"--{name.replace('_', '-')} has no effect with --greedy.")
         return self
+
+
+def nest_sampling(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options as a command or a study file lists them, with the sampling ones under `sampling`."""
+    own = {key: value for key, value in options.items() if key in Sampling.model_fields}
+    rest = {key: value for key, value in options.items() if key not in own}
+    return {"sampling": Sampling(**own), **rest}
 
 
 _STRATEGIES = set(get_args(Strategy))

@@ -20,7 +20,7 @@ from cogex.schemas.layout import check_name
 from cogex.schemas.options import ANALYSES, Analysis, Dtype, Method, Pooling, Strategy, token_count
 from cogex.schemas.questions import Split
 from cogex.schemas.reading import ReadOptions
-from cogex.schemas.settings import AnswerSettings, Positive, Sampling
+from cogex.schemas.settings import AnswerSettings, Positive, nest_sampling
 
 
 def _token_count(value: object) -> object:
@@ -78,8 +78,8 @@ class DatasetEntry(Entry):
     validation: str | None = None
     test: str | None = None
     limit: PositiveInt | dict[Split, NonNegativeInt] | None = None
-    seed: NonNegativeInt = 0
-    subjects: Names = ()
+    split_seed: NonNegativeInt = 0
+    subject: Names = ()
     shuffle_choices: bool = False
     options: ReadOptions = ReadOptions()
     score_on: Literal["validation", "test"] | None = None
@@ -144,8 +144,7 @@ class StrategyEntry(RunEntry):
 
     def settings(self) -> AnswerSettings:
         given = self.model_dump(exclude_none=True, exclude={"checkpoints", "datasets"})
-        sampling = {key: given.pop(key) for key in Sampling.model_fields if key in given}
-        return AnswerSettings(sampling=Sampling(**sampling), **given)
+        return AnswerSettings(**nest_sampling(given))
 
 
 class AblationEntry(RunEntry):
@@ -167,7 +166,7 @@ class Study(Entry):
     output: str | None = None
     checkpoints: tuple[Annotated[CheckpointEntry, _short_form("model")], ...] = Field(min_length=1)
     datasets: tuple[Annotated[DatasetEntry, _short_form("data")], ...] = Field(min_length=1)
-    catalogs: Names = ()
+    catalog: Names = ()
     #: Default: yes, if every checkpoint has a chat template.
     chat: bool | None = None
     extract: ExtractEntry = ExtractEntry()
@@ -175,7 +174,9 @@ class Study(Entry):
         StrategyEntry(strategy="zero-shot"),
     )
     ablations: tuple[AblationEntry, ...] = ()
-    probes: tuple[Method, ...] = Field(("pca", "svm"), min_length=1)
+    method: Annotated[tuple[Method, ...], BeforeValidator(_listed)] = Field(
+        ("pca", "svm"), min_length=1
+    )
     analyses: tuple[Analysis, ...] = ANALYSES
     #: The dataset of Table 2 and the UMAP. Default: the first that has verdicts, or the first.
     focus: str | None = None

@@ -17,6 +17,7 @@ from cogex.analyze.knowledge import probe
 from cogex.analyze.lens import lens
 from cogex.analyze.matching import store_names
 from cogex.analyze.redundancy import redundancy
+from cogex.analyze.scheduling import MEMORY
 from cogex.report.results import Measured, Results
 from cogex.schemas.errors import CogexError, DamagedStoreError, SettingsError, StoreError
 from cogex.schemas.layout import ABLATIONS, HEAD, RUN_KINDS, Kind
@@ -57,7 +58,7 @@ class Subject:
         tree = open_store(self.store)
         for node in list(tree.subtree) if self.groups is not None else []:
             path = node.path[1:]
-            own = node.parent is not None and path != HEAD and node.name not in RUN_KINDS
+            own = path != HEAD and node.name not in RUN_KINDS
             if own and node.parent is not None and path not in (self.groups or ()):
                 del node.parent[str(node.name)]
         return tree
@@ -70,7 +71,7 @@ class Subject:
 
 @dataclass(frozen=True)
 class Analyst:
-    methods: Sequence[str] = ("pca", "svm")
+    method: Sequence[str] = ("pca", "svm")
     analyses: Sequence[str] = ANALYSES
     #: The datasets to analyse, in order, and the split to score in each. Default: all.
     score_on: Mapping[str, str | None] = field(default_factory=dict)
@@ -78,6 +79,7 @@ class Analyst:
     seed: int = 0
     backend: str = "auto"
     scheduler: str | None = None
+    memory: int | str = MEMORY
     cache: Path | None = None
 
     def results(
@@ -130,7 +132,7 @@ class Analyst:
             log.info(f"{subject}: {analysis}.")
             return compute()
 
-        settings = [list(self.methods), self.seed, choose_backend(self.backend).name]
+        settings = [list(self.method), self.seed, choose_backend(self.backend).name]
         try:
             result = cached(self.cache, analysis, [key, settings], announced)
         except DamagedStoreError:
@@ -160,7 +162,7 @@ class Analyst:
             if result is not None:
                 found[analysis] = result
 
-        probing = {"method": self.methods, "scheduler": self.scheduler}
+        probing = {"method": self.method, "scheduler": self.scheduler, "memory": self.memory}
         if answers:
             run("gap", gap, **probing)
         elif has_states:
@@ -191,11 +193,12 @@ class Analyst:
             tokens=[subject.tokens for subject in subjects.values()],
             phases=[subject.phase for subject in subjects.values()],
             dataset=dataset,
-            method=self.methods,
+            method=self.method,
             score_on=score_on,
             seed=self.seed,
             backend=self.backend,
             scheduler=self.scheduler,
+            memory=self.memory,
             known=[m.main for m in measured.values()],
         )
         key = [[n, s.phase, s.tokens, s.key("compare", dataset)] for n, s in subjects.items()]

@@ -7,7 +7,7 @@ from importlib import resources
 from pathlib import Path
 
 from cogex.questions.reading import read_questions
-from cogex.report.figures import plot_layers
+from cogex.report.layer_figures import plot_layers
 from cogex.report.results import Results
 from cogex.schemas.errors import StoreError
 from cogex.schemas.options import DEMO_FOLDER, DEMO_MODEL

@@ -59,10 +59,10 @@ def _read(study: Study, entry: DatasetEntry, folder: Path) -> QuestionSet:
         test=beside(folder, entry.test),
         name=entry.name,
         limit={str(k): n for k, n in limit.items()} if isinstance(limit, dict) else limit,
-        seed=entry.seed,
-        subjects=entry.subjects,
+        split_seed=entry.split_seed,
+        subject=entry.subject,
         shuffle_choices=entry.shuffle_choices,
-        catalogs=[folder / catalog for catalog in study.catalogs],
+        catalog=[folder / catalog for catalog in study.catalog],
         options=entry.options,
     )
 

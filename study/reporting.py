@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cogex.analyze.scheduling import MEMORY
 from cogex.report.exhibits import exhibits
 from cogex.report.files import export_exhibits
 from cogex.report.page import write_page
@@ -34,6 +35,7 @@ def write_report(
     seed: int = 0,
     backend: str = "auto",
     scheduler: str | None = None,
+    memory: int | str = MEMORY,
 ) -> Results:
     """Analyse stores and write one HTML page that opens offline. See docs/report.md.
 
@@ -45,7 +47,7 @@ def write_report(
         formats: any of "pdf", "svg" and "png" for the figures, and "csv" and "tex" for the tables.
         cache: a folder to keep analysis results in, for later reports.
         names, tokens, phases: as for `compare`.
-        dataset, method, score_on, seed, backend, scheduler: as for `probe`.
+        dataset, method, score_on, seed, backend, scheduler, memory: as for `probe`.
     """
     places = [stores] if isinstance(stores, str | os.PathLike) else list(stores)
     check_formats(formats)
@@ -53,7 +55,7 @@ def write_report(
         raise SettingsError(f"The report is a web page, so end its name in .html, not {output}.")
     if unknown := set(analyses) - {*ANALYSES, "none"}:
         raise SettingsError(f"--analyses takes {', '.join(ANALYSES)}, not {min(unknown)!r}.")
-    for option, values in (("--name", names), ("--tokens", tokens), ("--phases", phases)):
+    for option, values in (("--names", names), ("--tokens", tokens), ("--phases", phases)):
         if not places or len(values) not in (0, len(places)):
             raise SettingsError(f"{option} has {len(values)} values for {len(places)} stores.")
     subjects = [
@@ -70,13 +72,14 @@ def write_report(
     if unknown := set(wanted) - set(held):
         raise SettingsError(f"No store has {min(unknown)!r}. They have: {', '.join(held)}.")
     analyst = Analyst(
-        methods=[method] if isinstance(method, str) else method,
+        method=[method] if isinstance(method, str) else method,
         analyses=analyses,
         score_on=dict.fromkeys(wanted or held, score_on),
         focus=focus,
         seed=seed,
         backend=backend,
         scheduler=scheduler,
+        memory=memory,
         cache=Path(cache) if cache else None,
     )
     results = analyst.results(subjects, title)
@@ -87,7 +90,7 @@ def write_report(
 def check_formats(formats: Sequence[str]) -> None:
     known = (*FIGURE_FORMATS, *TABLE_FORMATS)
     if unknown := set(formats) - set(known):
-        raise SettingsError(f"--format takes {', '.join(known)}, not {min(unknown)!r}.")
+        raise SettingsError(f"--formats takes {', '.join(known)}, not {min(unknown)!r}.")
 
 
 def publish(

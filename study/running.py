@@ -9,10 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cogex.analyze.scheduling import MEMORY
 from cogex.report.export import writing
 from cogex.report.results import Results
-from cogex.schemas.errors import CogexError, MissingExtraError, ModelError, StoreError
-from cogex.schemas.errors import StoreMismatchError as Mismatch
+from cogex.schemas.errors import (
+    CogexError,
+    MissingExtraError,
+    ModelError,
+    StoreError,
+    StoreMismatchError,
+)
 from cogex.schemas.layout import fingerprint
 from cogex.schemas.questions import QuestionSet
 from cogex.schemas.study import CheckpointEntry, Study
@@ -49,6 +55,7 @@ def run_study(
     device: str | None = None,
     workers: Workers | None = None,
     backend: str = "auto",
+    memory: int | str = MEMORY,
     mend: bool = False,
     dry_run: bool = False,
 ) -> StudyOutcome:
@@ -61,7 +68,7 @@ def run_study(
         export, formats: as for `write_report`.
         device: as for `Checkpoint`.
         workers: who does the model work. With `part`, no analysis follows.
-        backend: as for `probe`.
+        backend, memory: as for `probe`.
         mend: load every model and read every block, to redo any that is damaged.
         dry_run: check the file and the data, and only say what is missing.
     """
@@ -86,7 +93,7 @@ def run_study(
             known = isinstance(error, CogexError)
             failures[name] = str(error) if known else f"{type(error).__name__}: {error}"
             log.warning(f"{name} failed. {failures[name]}", exc_info=not known)
-            if isinstance(error, Mismatch):
+            if isinstance(error, StoreMismatchError):
                 continue
         finally:
             gc.collect()  # Frees the model before the next one loads.
@@ -96,13 +103,14 @@ def run_study(
         return StudyOutcome(missing, failures)
 
     analyst = Analyst(
-        methods=study.probes,
+        method=study.method,
         analyses=study.analyses,
         score_on={entry.name: entry.score_on for entry in study.datasets},
         focus=study.focus,
         seed=study.seed,
         backend=backend,
         scheduler=workers.scheduler,
+        memory=memory,
         cache=root / "cache",
     )
     notes = [f"{name} is missing or incomplete, since its work failed." for name in failures]

@@ -3,7 +3,6 @@
 import difflib
 import os
 from pathlib import Path
-from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -14,6 +13,7 @@ from cogex.schemas import study as schema
 from cogex.schemas.errors import SettingsError
 from cogex.schemas.reading import ReadOptions
 from cogex.schemas.study import Study
+from cogex.schemas.yaml_text import load_yaml
 
 _ENTRIES: dict[str, type[BaseModel]] = {
     "checkpoints": schema.CheckpointEntry,
@@ -25,22 +25,9 @@ _ENTRIES: dict[str, type[BaseModel]] = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML would keep the last of two equal keys, and so lose the first without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for i, (key, _) in enumerate(node.value):
-            if key.value in keys[:i]:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"{key.value} is given twice", key.start_mark
-                )
-        return super().construct_mapping(node, deep)
-
-
 def read_study(path: str | os.PathLike[str]) -> Study:
     try:
-        content = yaml.load(Path(path).read_bytes(), _Loader)
+        content = load_yaml(Path(path).read_bytes())
     except OSError as error:
         raise SettingsError(f"Cannot read the study file {path}: {error.strerror}.") from error
     except yaml.MarkedYAMLError as error:

@@ -24,7 +24,7 @@ STUDY = {
     "datasets": ["toy.jsonl"],
     "strategies": [{"strategy": "zero-shot", "max_new_tokens": 3}, "likelihood"],
     "analyses": ["compare"],
-    "probes": ["pca"],
+    "method": ["pca"],
 }
 
 
@@ -123,7 +123,7 @@ def test_a_laptop_needs_neither_torch_nor_the_models_nor_the_data(again, monkeyp
     (folder / "toy.jsonl").unlink()
     for name in [name for name in sys.modules if name.startswith("cogex.extract")]:
         monkeypatch.setitem(sys.modules, name, None)
-    outcome = run(folder, probes=["mean-diff"])
+    outcome = run(folder, method=["mean-diff"])
     assert (outcome.failures, len(outcome.results.measured)) == ({}, 4)
 
 

@@ -31,7 +31,7 @@ from cogex.schemas.errors import CogexError
 time.sleep = lambda seconds: None
 for name in sys.argv[2:]:
     try:
-        found = read_questions(name, catalogs=sys.argv[1:2]).questions
+        found = read_questions(name, catalog=sys.argv[1:2]).questions
         print(json.dumps([question.model_dump() for question in found]))
     except CogexError as error:
         print(json.dumps(str(error)))
@@ -251,7 +251,7 @@ TEAM = """datasets:
 def test_a_team_catalog(cli, write):
     write("team/data/quiz.csv", "Frage,A,B,answer\nWie?,x,y,1\n")
     catalog = write("team/catalog.yaml", TEAM)
-    (question,) = read_questions("quiz", catalogs=[catalog]).questions
+    (question,) = read_questions("quiz", catalog=[catalog]).questions
     assert (question.question, question.correct) == ("Wie?", (True, False))
     names = [
         row["name"] for row in json.loads(cli("datasets", "--catalog", catalog, "--json").stdout)

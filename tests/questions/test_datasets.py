@@ -124,7 +124,7 @@ def test_a_made_split_keeps_passages_and_copies_together(write):
         homes[q.context or q.question].add(q.split)
     assert {len(splits) for splits in homes.values()} == {1}
     assert 50 <= sum(q.split == "test" for q in found) <= 52
-    assert read_questions(path, seed=1).questions != found
+    assert read_questions(path, split_seed=1).questions != found
     backwards = read_questions(write("b.jsonl", data[::-1])).questions
     assert [q.split for q in backwards[::-1]] == [q.split for q in found]
 
@@ -144,12 +144,12 @@ def test_limit_spans_subjects_keeps_order_and_nests(write, caplog):
     assert numbers == sorted(numbers) != [*range(7), 90, 91, 92, *range(100, 110)]
     assert set(read_questions(path, limit={"test": 4}).questions) < set(dataset.questions)
     assert "does not name train" in caplog.text
-    assert read_questions(path, limit=10, seed=1) != dataset
-    assert sizes(read_questions(path, subjects=["Small"])) == {"test": 3}
+    assert read_questions(path, limit=10, split_seed=1) != dataset
+    assert sizes(read_questions(path, subject=["Small"])) == {"test": 3}
     with pytest.raises(QuestionsError, match="only test, train"):
         read_questions(path, limit={"validation": 1})
     with pytest.raises(SettingsError, match="it has 'big', 'small'"):
-        read_questions(path, subjects=["tiny"])
+        read_questions(path, subject=["tiny"])
 
 
 def test_warnings(write, caplog):

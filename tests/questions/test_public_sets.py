@@ -30,7 +30,7 @@ from cogex.questions.reading import read_questions
     ],
 )
 def test_row_counts(shared_data, path, subject, counts):
-    dataset = read_questions(shared_data / path, subjects=[subject] if subject else [])
+    dataset = read_questions(shared_data / path, subject=[subject] if subject else [])
     found = Counter(q.split for q in dataset.questions)
     assert (found["train"], found["validation"], found["test"]) == counts
 

@@ -15,7 +15,7 @@ import cogex
 from cogex.report import browser, page
 from cogex.report.sheets import Sheet
 from cogex.report.summary import findings, headline
-from cogex.schemas.errors import DamagedStoreError
+from cogex.schemas.errors import DamagedStoreError, SettingsError
 
 DATA = planted.questions(train=60, test=40)
 RIGHT = np.array([question.correct.index(True) for question in DATA.questions[60:]])
@@ -200,3 +200,27 @@ def test_a_store_and_a_result_display_in_a_notebook(odd_stores, odd):
         assert words in repr(shown)
         assert "&lt;b&gt;" in shown._repr_html_()
         assert odd[1] not in thing._repr_html_()
+
+
+def test_plot_tells_each_result_from_the_others(odd_stores, tmp_path):
+    def titles(result, **options):
+        figure = cogex.plot(result, **options)
+        return " | ".join(axes.get_title(loc="left") + axes.get_xlabel() for axes in figure.axes)
+
+    gap, compared = cogex.gap(odd_stores[1]), cogex.compare(odd_stores, method="pca")
+    assert "a bar marks the selected one" in titles(gap, path=tmp_path / "layers.png")
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+    assert titles(gap, figure="strategies").endswith("accuracy (95% interval)")
+    assert "known and said" in titles(compared)
+    assert titles(compared, figure="knowledge") == "What is known: pca"
+    several = {store.name: cogex.redundancy(store) for store in odd_stores}
+    assert {title.split(",")[0] for title in titles(several).split(" | ")} == {"early", "late"}
+    assert "early on" in repr(cogex.show(several))
+    for result, options, message in (
+        (gap, {"figure": "drift"}, "are layers, strategies"),
+        (compared, {"figure": "drift"}, "It can show knowledge"),
+        (next(iter(gap.children.values())), {}, "whole result"),
+        ({"a": gap}, {}, "Only results of `redundancy`"),
+    ):
+        with pytest.raises(SettingsError, match=message):
+            cogex.plot(result, **options)

@@ -24,7 +24,7 @@ BASE = "checkpoints: [./model]\ndatasets: [toy.jsonl]\n"
         (BASE + "strategies: [{strategy: magic, datasets: arc}]", "strategies[0].datasets: 'arc'"),
         (BASE + "ablations: [{drop: 0}]", "ablations[0]: `drop` takes a block"),
         (BASE + "extract: {template: '{question}'}", "extract.template: "),
-        (BASE + "datasets: [other.jsonl]", "line 3: datasets is given twice"),
+        (BASE + "datasets: [other.jsonl]", "line 3: 'datasets' is given twice"),
         (BASE + "focus: [", "line 3"),
         ("checkpoints: [a/x, b/X]\ndatasets: [toy.jsonl]", "checkpoints[1].name: 'X' is taken"),
         ("checkpoints: [{model: a, tokens: many}]\ndatasets: [a]", "checkpoints[0].tokens: "),

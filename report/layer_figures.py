@@ -1,4 +1,4 @@
-"""Figures. They need no display, and leave matplotlib's global state alone."""
+"""The layer curve: probe accuracy by layer, with its controls and what the model says."""
 
 import itertools
 import os
@@ -7,9 +7,9 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from cogex.report.style import PALETTE, PROBE_COLOURS, finish, save_figure
+from cogex.report.panels import by_depth, chance_line, dataset_panels, draw_panels
+from cogex.report.style import PALETTE, PROBE_COLOURS
 from cogex.schemas.errors import SettingsError
 
 
@@ -18,25 +18,17 @@ def plot_layers(results: xr.DataTree, path: str | os.PathLike[str] | None = None
 
     With `path`, the figure is also saved there, as PNG, PDF or SVG.
     """
-    panels = {name: r.to_dataset() for name, r in results.children.items() if "by_layer" in r}
+    panels = [panel for panel in dataset_panels(results, _draw) if "by_layer" in panel.subject]
     if not panels:
         raise SettingsError("There is no layer curve to draw. Run `cogex extract` first.")
-    figure = Figure(figsize=(8.5, 4 * len(panels)), layout="constrained")
-    for i, (name, result) in enumerate(panels.items(), start=1):
-        axes = figure.add_subplot(len(panels), 1, i)
-        _draw_layers(axes, result)
-        title = f"{results.attrs['model']['name']} on {name} ({result.attrs['scored']} questions)"
-        finish(axes, title)
-    if path is not None:
-        save_figure(figure, path)
-    return figure
+    return draw_panels(panels, path)
 
 
-def _draw_layers(axes: Axes, result: xr.Dataset) -> None:
+def _draw(axes: Axes, result: xr.Dataset) -> None:
     layers = result["layer"].values
     low, high = result["random_by_layer"].values.T
     axes.fill_between(layers, low, high, color="0.88", lw=0, label="random directions, 5–95%")
-    axes.axhline(float(result["chance"]), color="0.45", ls=":", label="chance")
+    chance_line(axes, float(result["chance"]))
     methods = result["probe"].values.tolist()
     taken = [PROBE_COLOURS.get(method) for method in methods]
     spare = itertools.cycle([c for c in PALETTE if c not in taken])
@@ -54,6 +46,5 @@ def _draw_layers(axes: Axes, result: xr.Dataset) -> None:
         if row["unreadable"] > 0:
             label = "says, unreadable at chance"
             axes.axhline(float(row["says_at_chance"]), color="black", ls="-.", lw=0.9, label=label)
-    axes.set(xlabel="layer (a bar marks the selected one: 95% interval)", ylabel="accuracy")
+    by_depth(axes, "layer (a bar marks the selected one: 95% interval)", "accuracy")
     axes.set_ylim(0, 1.02)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
