@@ -1,0 +1,226 @@
+"""Runs the commands and Python examples of the README and of every page in docs/.
+
+A page's blocks run in order and as they are written, in a folder of its own. Whatever they name
+and have not made is put there first: a tiny model under the name MODEL or a hub name, a few
+questions under DATA or a benchmark's name, and a finished store under any name in .zarr.
+"""
+
+import ast
+import csv
+import inspect
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import click
+import huggingface_hub.constants
+import matplotlib.pyplot as plt
+import openpyxl
+import planted
+import pytest
+import tiny
+import xarray
+
+import cogex
+from cogex.cli import main
+from cogex.study.study_file import read_study
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+#: The only exemptions: a shell command or a Python block that matches is checked, but not run.
+NOT_RUN = {
+    r"^(\S*/)?(pip|make|git|cd|source|pytest)\b|^python3? -m (venv|pip)\b": "sets up or tests",
+    r"^(\w+=\S+ |taskset -c \S+ )*(\S*/)?(python3? )?benchmarks/": "is a benchmark",
+    r"--devices\b|devices=|\bcuda\b|\bcuml\b": "needs a GPU",
+    r"#SBATCH|SLURM|--scheduler\b": "needs Slurm or a cluster",
+    r"\b(https?|s3|hf)://": "needs a remote store",
+}
+#: Blocks in these languages show data or output.
+NOT_CODE = {"", "text", "json", "csv"}
+
+HUB_NAME = r"(?:HuggingFaceTB|EleutherAI|meta-llama|Qwen)/[\w.-]+"
+#: Examples name layers and blocks of these models and stores, so they have SmolLM2-135M's depth.
+DEEP = {"MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct", "smol.zarr", "other.zarr"}
+SUBJECTS = ("anatomy", "high", "ARC-Easy")
+
+
+def _questions():
+    plain = planted.questions(train=12, validation=6, test=9).questions
+    subjects = ({"subject": SUBJECTS[i % len(SUBJECTS)]} for i in range(len(plain)))
+    return [q.model_copy(update=subject) for q, subject in zip(plain, subjects, strict=True)]
+
+
+def _write_questions(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = [["question", "A", "B", "C", "D", "answer"]]
+    rows += [[q.question, *q.choices, q.correct.index(True) + 1] for q in _questions()]
+    if path.suffix == ".csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows(rows)
+    elif path.suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    else:
+        planted.jsonl(path, cogex.QuestionSet(path.stem, tuple(_questions())))
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    """A deep and a shallow model, each with its store of states and zero-shot answers."""
+    made, data = {}, cogex.QuestionSet("arc-easy", tuple(_questions()))
+    for deep, blocks in ((True, 30), (False, 3)):
+        model, store = (tmp_path_factory.mktemp("docs") / name for name in ("model", "store"))
+        net = tiny.model(num_hidden_layers=blocks, max_position_embeddings=2048)
+        # Replies end early, as a tuned model's do.
+        net.generation_config.eos_token_id = list(range(1, tiny.VOCABULARY, 2))
+        net.save_pretrained(model)
+        tiny.tokenizer(chat=tiny.CHAT).save_pretrained(model)
+        checkpoint = cogex.Checkpoint(model)
+        cogex.extract_states(checkpoint, data, store)
+        cogex.answer(checkpoint, store)
+        made[deep] = model, store
+    return made
+
+
+def provide(code, originals, folder=Path(), deep=DEEP):
+    """Put in `folder` a stand-in for each thing that `code` reads, unless it is there."""
+
+    def absent(pattern):
+        names = dict.fromkeys(re.findall(rf"(?<![\w./{{}}-])(?:{pattern})(?![\w/-])", code))
+        return [name for name in names if not (folder / name).exists()]
+
+    for name in absent(rf"MODEL|{HUB_NAME}"):
+        shutil.copytree(originals[name in deep][0], folder / name)
+    for name in absent(r"[A-Z]+/(?=\s|$)"):
+        _write_questions(folder / name / "questions.jsonl")
+    benchmarks = "|".join(cogex.load_catalog())
+    for name in absent(rf"DATA|{benchmarks}|[\w./-]+\.(?:jsonl|csv|xlsx)"):
+        if not re.search(rf"--(questions|coordinates) {re.escape(name)}", code):
+            _write_questions(folder / name)
+    for name in absent(r"STORE|[\w-]+\.zarr"):
+        if not re.search(rf"-o {name}|{name} --data\b|copy \S+ {name}|extract_states\(", code):
+            shutil.copytree(originals[name in deep][1], folder / name)
+    for name in absent(r"examples/[\w-]+\.yaml"):
+        (folder / "examples").mkdir(exist_ok=True)
+        text = Path(shutil.copy(ROOT / name, folder / name)).read_text(encoding="utf-8")
+        provide(re.sub("#.*", "", text), originals, folder / "examples", deep=())
+
+
+def blocks(page):
+    """Each fenced block's language and text. One of commands needs no label."""
+    fence = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+    for indent, language, text in fence.findall(page.read_text(encoding="utf-8")):
+        text = re.sub(rf"(?m)^{indent}", "", text)
+        is_shell = language in ("bash", "shell") or (not language and text.startswith("cogex "))
+        yield "sh" if is_shell else language, text
+
+
+def is_exempt(code):
+    return any(re.search(pattern, code) for pattern in NOT_RUN)
+
+
+def parse(words):
+    """Raises unless the CLI takes these arguments."""
+    name, *arguments = words
+    assert name in main.commands, f"cogex has no command {name}"
+    main.commands[name].make_context(name, arguments)
+
+
+def run_shell(text, cli, originals):
+    for line in text.replace("\\\n", " ").splitlines():
+        if not (words := shlex.split(line, comments=True)):
+            continue
+        command = " ".join(words)
+        if is_exempt(command) or (text.startswith("#!") and is_exempt(text)):
+            if "cogex" in words[:1]:
+                parse(words[1:])
+            for script in re.findall(r"\bbenchmarks/\S+", command):
+                assert (ROOT / script).exists(), f"there is no {script}"
+            continue
+        assert Path(words[0]).name == "cogex", f"`{command}` is neither cogex's nor in NOT_RUN"
+        provide(command, originals)
+        result = cli(*words[1:])
+        assert result.exit_code == 0, f"`{command}` failed:\n{result.stderr}"
+
+
+def check_calls(text):
+    """Raises unless each call of `cogex.something` fits that function's arguments."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Call) and re.fullmatch(r"cogex\.\w+", ast.unparse(node.func)):
+            signature = inspect.signature(getattr(cogex, node.func.attr))
+            signature.bind(*node.args, **{keyword.arg: None for keyword in node.keywords})
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    yield
+    plt.close("all")
+
+
+def _page_name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=_page_name)
+def test_the_examples_run(page, cli, originals):
+    names = {"__name__": "__main__", "cogex": cogex, "xarray": xarray}
+    for language, text in blocks(page):
+        if language == "sh":
+            run_shell(text, cli, originals)
+        elif language == "python":
+            assert not re.search(r"(from|import) cogex\.", text), "examples use the public API"
+            check_calls(text)
+            if not is_exempt(text):
+                provide(text, originals)
+                exec(compile(text, f"an example in {page.name}", "exec"), names)
+        elif language == "yaml":
+            Path("example.yaml").write_text(text, encoding="utf-8")
+            (read_study if "checkpoints:" in text else cogex.load_catalog)("example.yaml")
+        else:
+            assert language in NOT_CODE, f"nothing checks a block of {language}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=_page_name)
+def test_what_the_prose_names_exists(page):
+    prose = re.sub(r"(?ms)^ *```.*?^ *```$", "", page.read_text(encoding="utf-8"))
+    for span in re.findall(r"`([^`]+)`", prose):
+        if found := re.match(r"cogex\.(\w+)", span):
+            assert found[1] in cogex.__all__ or (ROOT / found[1]).is_dir(), span
+        if found := re.match(r"cogex\s+([a-z]+)", span):
+            assert found[1] in main.commands, span
+            own = main.commands[found[1]].get_params(click.Context(main))
+            known = {flag for option in own for flag in (*option.opts, *option.secondary_opts)}
+            assert set(re.findall(r"(?<!\S)--[a-z-]+", span)) <= known, span
+    for path, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), f"the link to {path} leads nowhere"
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in anchors, f"{target.name} has no heading for #{anchor}"
+
+
+def test_the_api_page_names_all_that_is_public():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert {*cogex.__all__, *main.commands} <= set(re.findall(r"`(\w+)`", text))
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize(
+    ("line", "error"),
+    [
+        ("cogex probe smol.zarr --method guess", AssertionError),
+        ("cogex extract MODEL DATA -o big.zarr --devices all --fast", click.NoSuchOption),
+        ("curl example.org", AssertionError),
+    ],
+)
+def test_a_wrong_example_fails(line, error, cli, originals):
+    with pytest.raises(error):
+        run_shell(line, cli, originals)
