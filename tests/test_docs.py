@@ -32,7 +32,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 #: The only exemptions: a shell command or a Python block that matches is checked, but not run.
 NOT_RUN = {
     r"^(\S*/)?(pip|make|git|cd|source|pytest)\b|^python3? -m (venv|pip)\b": "sets up or tests",
-    r"^(\w+=\S+ |taskset -c \S+ )*(\S*/)?(python3? )?benchmarks/": "is a benchmark",
+    r"^(\w+=\S+ |taskset -c \S+ )*(\S*/)?(python3? (-m )?)?benchmarks[/.]": "is a benchmark",
     r"--devices\b|devices=|\bcuda\b|\bcuml\b": "needs a GPU",
     r"#SBATCH|SLURM|--scheduler\b": "needs Slurm or a cluster",
     r"\b(https?|s3|hf)://": "needs a remote store",
