@@ -1,4 +1,6 @@
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import servers
@@ -6,11 +8,27 @@ import stored
 
 from cogex.store import remote
 
+PAGE = Path(__file__).parents[2] / "docs" / "store-format.md"
+
 
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """Never changed."""
     return stored.write(tmp_path_factory.mktemp("original") / "toy.zarr")
+
+
+@pytest.fixture(scope="module")
+def check():
+    """The reader that docs/store-format.md spells out."""
+    (code,) = re.findall(r"```python\n(import json.*?)```", PAGE.read_text(), re.DOTALL)
+    assert set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE)) == {
+        "json",
+        "xxhash",
+        "zarr",
+    }
+    scope = {}
+    exec(code, scope)
+    return scope["check"]
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Other readers: plain xarray, and the one that docs/store-format.md spells out."""
 
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +14,6 @@ import cogex
 from cogex.store.copying import copy_store
 from cogex.store.summary import store_fingerprint
 from cogex.store.verifying import verify_store
-
-PAGE = Path(__file__).parents[2] / "docs" / "store-format.md"
-
-
-@pytest.fixture(scope="module")
-def check():
-    (code,) = re.findall(r"```python\n(import json.*?)```", PAGE.read_text(), re.DOTALL)
-    assert set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE)) == {
-        "json",
-        "xxhash",
-        "zarr",
-    }
-    scope = {}
-    exec(code, scope)
-    return scope["check"]
 
 
 @pytest.fixture(params=["own", "other Python's"])

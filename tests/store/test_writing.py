@@ -57,6 +57,14 @@ def test_writers_of_other_datasets_all_reach_the_index(tmp_path):
         assert verify_store(path).ok
 
 
+def test_a_block_of_the_wrong_shape_is_refused_and_not_padded(store):
+    files, before = LocalFiles(store), planted.snapshot(store)
+    blocks = Blocks(files, records.read_table(files, "toy/states_digest"))
+    with pytest.raises(ValueError, match=r"hidden must be \(3, 8, 4, 24\)"):
+        blocks.write(0, {"hidden": np.zeros((3, 7, 4, 24)), "layer": range(3)})
+    assert planted.snapshot(store) == before
+
+
 @pytest.mark.parametrize("step", range(4))
 def test_two_writers_of_one_block_whose_last_bits_differ(store, step):
     """The second writer does all its work just before one of the first's writes."""
