@@ -14,14 +14,13 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
 
 from cogex.analyze.scoring import Array
+from cogex.analyze.states import cached_parts
 from cogex.schemas.errors import MissingExtraError, SettingsError
 from cogex.schemas.options import BackendName
 
 _ITERATIONS = 2000
 #: Lanczos takes this many steps before it first looks at its error. Real states need about ten.
 _LANCZOS_STEPS = 10
-#: Rows of this size stay in the cache between their two uses in a product.
-_CACHED_BYTES = 2**20
 
 
 def leading_eigenvector(multiply: Callable[[Array], Array], width: int) -> Array:
@@ -43,7 +42,7 @@ class Backend:
 
     def principal_axis(self, centred: Array, size: float) -> Array:
         """Dividing by `size`, that of the largest value, keeps squares within float32's range."""
-        parts = np.array_split(centred, centred.nbytes // _CACHED_BYTES + 1)
+        parts = [centred[part] for part in cached_parts(centred)]
 
         def covariance(vector: Array) -> Array:
             return np.asarray(sum((part @ vector / size) @ part for part in parts) / size)

@@ -8,6 +8,7 @@ import xarray as xr
 from scipy import stats
 
 from cogex.analyze.heads import label_scores
+from cogex.analyze.results import by_dataset
 from cogex.analyze.scoring import Array, Labels
 from cogex.analyze.statistics import BOUNDS, accuracy_interval, bootstrap_interval
 from cogex.questions.roles import clusters
@@ -35,7 +36,7 @@ def damage(store: Source, *, dataset: str | Sequence[str] = (), seed: int = 0) -
     }
     if not results:
         raise StoreError("There are no ablations yet. Run `cogex ablate MODEL STORE --drop each`.")
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    return by_dataset(tree, results)
 
 
 def dataset_damage(node: xr.DataTree, data: QuestionSet, seed: int) -> xr.Dataset:

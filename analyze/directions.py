@@ -10,38 +10,27 @@ import numpy as np
 import safetensors.numpy
 import xarray as xr
 
-from cogex.analyze.fitting import FITTED, Recipe, fit_layers
+from cogex.analyze.examples import select_layers, with_states
+from cogex.analyze.fitting import FITTED, fit_layers
 from cogex.analyze.layerwise import RANDOM_DIRECTIONS, Plan
-from cogex.analyze.probes import Methods, Strengths
+from cogex.analyze.probes import Methods, Strengths, named_methods
+from cogex.analyze.recipe import Recipe
+from cogex.analyze.results import by_dataset
 from cogex.analyze.scheduling import MEMORY
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import select_layers
 from cogex.questions.roles import Roles, labelled_splits, resolve_roles
 from cogex.questions.sampling import passage, wording
-from cogex.schemas.errors import SettingsError, StoreError
+from cogex.schemas.errors import SettingsError
 from cogex.schemas.layout import fingerprint
 from cogex.schemas.questions import QuestionSet
 from cogex.store.questions import stored_questions
-from cogex.store.reading import Source, as_tree, datasets
+from cogex.store.reading import Source, as_tree
 
 log = logging.getLogger(__name__)
 
 _FORMAT = "cogex directions 1"
 _DIMS = {**{name: ("unit", *dims) for name, dims in FITTED.items()}, "seen": ("text",)}
 _PROMPTING = ("template", "chat", "pooling")
-
-
-def with_states(tree: xr.DataTree, dataset: str | Sequence[str]) -> dict[str, xr.DataTree]:
-    """The named datasets, or all that have states."""
-    nodes = datasets(tree, dataset)
-    for name in [name for name, node in nodes.items() if "hidden" not in node]:
-        if dataset:
-            raise StoreError(f"{name} has no hidden states. Run `cogex extract` on it.")
-        log.info(f"{name} has no hidden states, so it is left out.")
-        del nodes[name]
-    if not nodes:
-        raise StoreError("No dataset in this store has hidden states. Run `cogex extract` on it.")
-    return nodes
 
 
 def fit_directions(
@@ -72,7 +61,7 @@ def fit_directions(
         seen = np.unique(text_keys(data)[roles.fit + roles.select])
         fitted = fit_units(node, data, roles, layers, recipe, pairs=pairs)
         results[name] = fitted.assign(seen=("text", seen))
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    return by_dataset(tree, results)
 
 
 def fit_units(
@@ -112,6 +101,25 @@ def text_keys(data: QuestionSet) -> Array:
         for question, text in zip(data.questions, passages, strict=True)
     )
     return np.array([[int(fingerprint(text), 16) for text in pair] for pair in texts], np.uint64)
+
+
+def directions_for(
+    directions: xr.DataTree, name: str, train_on: str | None, method: Methods | None
+) -> xr.Dataset:
+    """Of several datasets' directions, those that score the dataset `name`."""
+    held = list(directions.children)
+    source = train_on or (held[0] if len(held) == 1 else name)
+    if source not in held or "seen" not in directions[source]:
+        raise SettingsError(
+            f"There are no directions from {source}. Give those of `fit_directions` or "
+            f"--save-directions, and choose among theirs ({', '.join(held)}) with --train-on."
+        )
+    fitted = directions.children[source].to_dataset()
+    stored = fitted["probe"].values.tolist()
+    wanted = stored if method is None else list(named_methods(method))
+    if not set(wanted) <= set(stored):
+        raise SettingsError(f"--method names {wanted}, but these directions are {stored}.")
+    return fitted.sel(probe=wanted)
 
 
 def matched(

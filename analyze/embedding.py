@@ -6,13 +6,14 @@ import numpy as np
 import xarray as xr
 
 from cogex.analyze.boundaries import boundary
-from cogex.analyze.directions import with_states
-from cogex.analyze.fitting import Recipe
+from cogex.analyze.examples import Examples, select_layers, with_states
 from cogex.analyze.layerwise import Plan, fit_layer
 from cogex.analyze.pairs import head_verdicts
 from cogex.analyze.probes import Strengths
+from cogex.analyze.recipe import Recipe
+from cogex.analyze.results import by_dataset
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import Examples, Layer, select_layers
+from cogex.analyze.states import Layer
 from cogex.questions.roles import resolve_roles
 from cogex.schemas.errors import QuestionsError, SettingsError
 from cogex.schemas.questions import QuestionSet
@@ -88,7 +89,7 @@ def umap(
             seed=seed,
             backend=recipe.backend.name,
         )
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    return by_dataset(tree, results)
 
 
 def _standardised(rows: Array) -> Array:

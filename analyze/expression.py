@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from cogex.analyze.heads import label_scores
 from cogex.analyze.scoring import Array, Labels
@@ -43,8 +44,11 @@ class Measure:
     position_accuracy: Array | None = None
 
 
-def measures(name: str, run: xr.Dataset, questions: Sequence[Question]) -> dict[str, Measure]:
-    """A run's measures by name. `run` has a row for each of `questions`, all labelled."""
+def measures(
+    name: str, run: xr.Dataset, rows: ArrayLike, questions: Sequence[Question]
+) -> dict[str, Measure]:
+    """A run's measures by name. Its `rows` answer `questions`, which are all labelled."""
+    run = run.drop_vars("hidden", errors="ignore").compute().isel(asked=rows)
     labels = Labels.of(questions)
     if run.attrs["strategy"] == "likelihood":
         return _likelihood(name, run, questions, labels)
@@ -80,13 +84,17 @@ def _credit_if_known(labels: Labels, scores: Array) -> Array:
     return np.where(unknown, np.nan, labels.credit(np.nan_to_num(scores)))
 
 
+def verdict_votes(replies: Array) -> list[int]:
+    """1 for each reply that says correct, -1 for one that says wrong, and 0 for any other."""
+    return [{True: 1, False: -1, None: 0}[parse_verdict(reply)] for reply in replies]
+
+
 def _verdict(run: xr.Dataset, labels: Labels) -> Measure:
     """The model picks among the choices that it calls correct. With none, it has no answer."""
     width, present = labels.present.shape[1], labels.present
     replies, stops = (run[name].values[:, :width, 0] for name in ("reply", "stop"))
-    votes = {True: 1.0, False: -1.0, None: 0.0}
     scores = np.zeros(present.shape)
-    scores[present] = [votes[parse_verdict(reply)] for reply in replies[present]]
+    scores[present] = verdict_votes(replies[present])
     answered = scores[:, 0] != 0 if labels.statements else (scores > 0).any(1)
     logits = _label_scores(run)[:, :width]
     return Measure(

@@ -2,15 +2,14 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import xarray as xr
-from dask.utils import parse_bytes
 
-from cogex.analyze.backends import Backend, choose_backend
+from cogex.analyze.backends import Backend
+from cogex.analyze.examples import PIECE_BYTES, Examples
 from cogex.analyze.layerwise import (
     RANDOM_DIRECTIONS,
     SHUFFLES,
@@ -22,13 +21,10 @@ from cogex.analyze.layerwise import (
     random_directions,
     score_layer,
 )
-from cogex.analyze.probes import Methods, Probe, Strengths, make_probes
-from cogex.analyze.scheduling import MEMORY, run_by_layer
+from cogex.analyze.recipe import Recipe
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import PIECE_BYTES, Examples
 from cogex.analyze.statistics import band
 from cogex.analyze.streaming import can_stream, stream_bytes, stream_layer
-from cogex.schemas.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
@@ -49,46 +45,6 @@ FITTED = {
 _SHUFFLES_A_TASK = 5
 #: What scoring holds, with what the allocator keeps for each thread.
 _READING_BYTES = 10 * PIECE_BYTES
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Which probes to fit, and where."""
-
-    probes: dict[str, Probe]
-    seed: int
-    backend: Backend
-    scheduler: str | None
-    memory: int
-
-    @classmethod
-    def of(
-        cls,
-        method: Methods,
-        c: Strengths = None,
-        seed: int = 0,
-        backend: str = "auto",
-        scheduler: str | None = None,
-        memory: int | str = MEMORY,
-    ) -> "Recipe":
-        if not 0 <= seed < 2**32:
-            raise SettingsError(f"--seed cannot be {seed}. Give one from 0 to {2**32 - 1}.")
-        try:
-            size = parse_bytes(memory)
-        except ValueError:
-            size = 0
-        if size <= 0:
-            raise SettingsError(f"--memory takes a size such as 500MB or 8GB, not {memory!r}.")
-        # It is the workers that need the GPU, so one of them chooses.
-        (chosen,) = run_by_layer([functools.partial(choose_backend, backend)], scheduler=scheduler)
-        return cls(make_probes(method, c, seed, chosen), seed, chosen, scheduler, size)
-
-    def run(self, tasks: Sequence[Callable[[], Any]], task_bytes: int) -> list[Any]:
-        if self.backend.name == "cuml":  # A process has one GPU, so its tasks take turns.
-            task_bytes = max(task_bytes, self.memory)
-        return run_by_layer(
-            tasks, scheduler=self.scheduler, task_bytes=task_bytes, memory=self.memory
-        )
 
 
 def fit_layers(hidden: xr.DataArray, plan: Plan, recipe: Recipe) -> xr.Dataset:

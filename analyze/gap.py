@@ -9,8 +9,10 @@ import xarray as xr
 
 from cogex.analyze.expression import Measure, measures
 from cogex.analyze.knowledge import probe_dataset
+from cogex.analyze.recipe import Recipe
+from cogex.analyze.results import by_dataset
 from cogex.analyze.scheduling import MEMORY
-from cogex.analyze.scoring import Array
+from cogex.analyze.scoring import Array, Labels
 from cogex.analyze.statistics import BOUNDS, accuracy_interval, agreement_test, bootstrap_interval
 from cogex.questions.roles import clusters, resolve_roles, scored_rows
 from cogex.schemas.errors import StoreError
@@ -64,21 +66,12 @@ def gap(
         cluster = np.array(clusters(data.questions))[scored]
         result = _says(node, chosen, np.array(scored), questions, cluster, seed)
         if roles:
-            knows = probe_dataset(
-                node,
-                data,
-                roles,
-                method,
-                layers,
-                seed,
-                backend=backend,
-                scheduler=scheduler,
-                memory=memory,
-            )
+            recipe = Recipe.of(method, None, seed, backend, scheduler, memory)
+            knows = probe_dataset(node, data, roles, layers, recipe)
             result = xr.merge([knows, result], join="exact", combine_attrs="no_conflicts")
             result = result.assign(_compare(result, cluster, seed))
         results[name] = result
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    return by_dataset(tree, results)
 
 
 def _says(
@@ -100,22 +93,16 @@ def _says(
         chat = run.attrs["chat"]
         if chat != node.attrs.get("chat", chat) and run.attrs["strategy"] != "likelihood":
             log.warning(f"{node.name}: {name} and the states differ in their use of --chat.")
-        loaded = run.drop_vars("hidden", errors="ignore").compute().isel(asked=asked)
-        for key, measure in measures(name, loaded, [questions[i] for i in at]).items():
+        for key, measure in measures(name, run, asked, [questions[i] for i in at]).items():
             rows[key] = _row(measure, at, cluster, seed).assign(kind=run.attrs["strategy"])
     if not rows:
         raise StoreError(
             f"No run answers the scored questions of {node.name}. Run `cogex answer` with "
             f"--split {questions[0].split}."
         )
-    width = max(len(question.choices) for question in questions)
-    choices, correct = (
-        np.full((len(scored), width), "", object),
-        np.zeros((len(scored), width), bool),
-    )
-    for i, question in enumerate(questions):
-        choices[i, : len(question.choices)] = question.choices
-        correct[i, : len(question.choices)] = question.correct
+    labels = Labels.of(questions)
+    choices = np.full(labels.present.shape, "", object)
+    choices[labels.present] = [choice for question in questions for choice in question.choices]
     return (
         xr.concat(list(rows.values()), "strategy", data_vars="all", join="outer")
         .assign(
@@ -123,7 +110,7 @@ def _says(
             question_text=("question", np.array([q.question for q in questions], object)),
             choice_count=("question", [len(q.choices) for q in questions]),
             choice_text=(("question", "choice"), choices),
-            correct=(("question", "choice"), correct),
+            correct=(("question", "choice"), labels.correct),
         )
         .assign_coords(
             strategy=list(rows),

@@ -8,19 +8,21 @@ import numpy as np
 import xarray as xr
 
 from cogex.analyze.directions import (
+    directions_for,
     fit_directions,
     fit_units,
     load_directions,
     matched,
     text_keys,
-    with_states,
 )
-from cogex.analyze.fitting import Recipe, score_layers
+from cogex.analyze.examples import Examples, select_layers, with_states
+from cogex.analyze.fitting import score_layers
 from cogex.analyze.layerwise import best
 from cogex.analyze.pairs import pair_table
-from cogex.analyze.probes import Methods, Strengths, named_methods
+from cogex.analyze.probes import Methods, Strengths
+from cogex.analyze.recipe import Recipe
+from cogex.analyze.results import by_dataset, question_ids
 from cogex.analyze.scheduling import MEMORY
-from cogex.analyze.states import Examples, select_layers
 from cogex.analyze.statistics import BOUNDS, accuracy_interval, band
 from cogex.questions.roles import Roles, clusters, labelled_splits, resolve_roles, scored_split
 from cogex.schemas.errors import QuestionsError, SettingsError
@@ -95,65 +97,47 @@ def probe(
     if directions is None:
         recipe = Recipe.of("pca" if method is None else method, c, seed, backend, scheduler, memory)
         for name, (node, data) in nodes.items():
-            results[name] = _own(node, data, resolve_roles(data, score_on), layers, recipe, pairs)
+            roles = resolve_roles(data, score_on)
+            results[name] = probe_dataset(node, data, roles, layers, recipe, pairs)
     else:
         given = directions if isinstance(directions, xr.DataTree) else load_directions(directions)
         recipe = Recipe.of("pca", None, seed, "cpu", scheduler, memory)  # It fits nothing.
         for name, (node, data) in nodes.items():
-            fitted = _choose(given, name, train_on, method)
+            fitted = directions_for(given, name, train_on, method)
             results[name] = _transfer(node, data, fitted, layers, score_on, recipe, pairs)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    return by_dataset(tree, results)
 
 
 def probe_dataset(
     node: xr.DataTree,
     data: QuestionSet,
     roles: Roles,
-    method: Methods,
-    layers: Sequence[int] | None,
-    seed: int,
-    *,
-    c: Strengths = None,
-    pairs: bool = False,
-    backend: str = "auto",
-    scheduler: str | None = None,
-    memory: int | str = MEMORY,
-) -> xr.Dataset:
-    """One child of `probe`'s result, for a caller that has read the questions and given roles."""
-    recipe = Recipe.of(method, c, seed, backend, scheduler, memory)
-    return _own(node, data, roles, layers, recipe, pairs)
-
-
-def _own(
-    node: xr.DataTree,
-    data: QuestionSet,
-    roles: Roles,
     layers: Sequence[int] | None,
     recipe: Recipe,
-    pairs: bool,
+    pairs: bool = False,
 ) -> xr.Dataset:
+    """One child of `probe`'s result, for a caller that has read the questions and given roles."""
     Examples.of(data, roles.fit + roles.score)  # Refuses a mix of statements and questions.
     fitted = fit_units(node, data, roles, layers, recipe, pairs=pairs)
     result = _result(node, data, roles.score, select_layers(node, layers), fitted, recipe, pairs)
     return result.assign_attrs(roles=roles.description)
 
 
-def _choose(
-    directions: xr.DataTree, name: str, train_on: str | None, method: Methods | None
+def probe_unless_known(
+    node: xr.DataTree, data: QuestionSet, roles: Roles, recipe: Recipe, known: xr.DataTree | None
 ) -> xr.Dataset:
-    held = list(directions.children)
-    source = train_on or (held[0] if len(held) == 1 else name)
-    if source not in held or "seen" not in directions[source]:
-        raise SettingsError(
-            f"There are no directions from {source}. Give those of `fit_directions` or "
-            f"--save-directions, and choose among theirs ({', '.join(held)}) with --train-on."
-        )
-    fitted = directions.children[source].to_dataset()
-    stored = fitted["probe"].values.tolist()
-    wanted = stored if method is None else list(named_methods(method))
-    if not set(wanted) <= set(stored):
-        raise SettingsError(f"--method names {wanted}, but these directions are {stored}.")
-    return fitted.sel(probe=wanted)
+    """Probe every layer, unless `known`, from `probe` or `gap`, already holds that work."""
+    if known is not None and known.attrs.get("model") == node.root.attrs["model"]:
+        old = known.children[data.name].to_dataset() if data.name in known else xr.Dataset()
+        if (
+            "by_layer" in old
+            and (old.attrs["roles"], old.attrs["seed"]) == (roles.description, recipe.seed)
+            and set(recipe.probes) <= set(old["probe"].values)
+            and np.array_equal(old["layer"].values, node.dataset["layer"].values)
+            and old["question"].values.tolist() == [data.questions[i].id for i in roles.score]
+        ):
+            return old.sel(probe=list(recipe.probes))
+    return probe_dataset(node, data, roles, None, recipe)
 
 
 def _transfer(
@@ -244,7 +228,7 @@ def _result(
             "random_by_layer": (("layer", "bound"), band(scored.random)),
             "random_best_test": ("bound", band(scored.random.max(0))),
         },
-        {"bound": BOUNDS, "question": np.array([data.questions[i].id for i in rows], object)},
+        {"bound": BOUNDS, "question": question_ids(data, rows)},
         {
             **{key: fitted.attrs[key] for key in ("trained_on", "fitted", "selected")},
             "scored": len(rows),

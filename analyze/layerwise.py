@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from cogex.analyze.examples import Examples
 from cogex.analyze.probes import Probe
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import Direction, Examples, Layer
+from cogex.analyze.states import Direction, Layer
 from cogex.questions.roles import FOLDS, Roles, clusters
 from cogex.schemas.errors import QuestionsError
 from cogex.schemas.questions import QuestionSet

@@ -10,8 +10,10 @@ from dask.delayed import delayed
 from scipy import ndimage
 from scipy.special import softmax
 
-from cogex.analyze.curves import Probing
 from cogex.analyze.heads import head_rows, label_scores
+from cogex.analyze.knowledge import probe_unless_known
+from cogex.analyze.recipe import Recipe
+from cogex.analyze.results import by_dataset, question_ids
 from cogex.analyze.scheduling import MEMORY, run_by_layer
 from cogex.analyze.scoring import Array, Labels
 from cogex.analyze.statistics import BOUNDS, accuracy_interval
@@ -47,13 +49,13 @@ def lens(
         store, dataset, score_on, seed, backend, scheduler, memory: as for `probe`.
     """
     tree, results = as_tree(store), {}
-    probing = Probing.of(method, seed, backend, scheduler, memory)
+    recipe = Recipe.optional(method, seed, backend, scheduler, memory)
     for name, node in datasets(tree, dataset).items():
         usable = {key: found for key, found in runs(node).items() if "hidden" in found}
         ranked = sorted(usable, key=lambda key: (-usable[key].sizes["asked"], key))
         chosen = run or next(iter(ranked), None)
         if chosen in usable:
-            results[name] = _lens(node, str(chosen), score_on, probing, known)
+            results[name] = _lens(node, str(chosen), score_on, recipe, known)
             continue
         missing = (
             f"{name} has no zero-shot run {run!r}. It has: {', '.join(ranked)}."
@@ -64,14 +66,14 @@ def lens(
         if dataset or (not results and name == list(datasets(tree))[-1]):
             raise StoreError(missing)
         log.info(missing)
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    return by_dataset(tree, results)
 
 
 def _lens(
-    node: xr.DataTree, name: str, score_on: str | None, probing: Probing, known: xr.DataTree | None
+    node: xr.DataTree, name: str, score_on: str | None, recipe: Recipe, known: xr.DataTree | None
 ) -> xr.Dataset:
     run, data = runs(node)[name], stored_questions(node)
-    roles = resolve_roles(data, score_on) if "hidden" in node and probing.methods else None
+    roles = resolve_roles(data, score_on) if "hidden" in node and recipe.probes else None
     scored = scored_rows(data, roles, score_on)
     tokens = run["label_token"].values
     spelt = np.logical_and.accumulate((tokens >= 0).any(1)).sum()
@@ -94,9 +96,9 @@ def _lens(
     head, hidden = head_rows(node.root, tokens.clip(0).ravel()), run["hidden"]
     by_layer = run_by_layer(
         [delayed(head.__call__)(layer) for layer in hidden.data],
-        scheduler=probing.scheduler,
+        scheduler=recipe.scheduler,
         task_bytes=8 * hidden[0].nbytes,
-        memory=probing.memory,
+        memory=recipe.memory,
     )
     logits = np.array(by_layer)[:, rows].reshape(len(by_layer), len(rows), *tokens.shape)
     logits[..., tokens < 0] = np.nan
@@ -110,7 +112,7 @@ def _lens(
             "lens": ("layer", credit.mean(1)),
             "lens_interval": (
                 ("layer", "bound"),
-                [accuracy_interval(layer, cluster, probing.seed) for layer in credit],
+                [accuracy_interval(layer, cluster, recipe.seed) for layer in credit],
             ),
             "right_probability": ("layer", (softmax(scores, -1) * labels.correct).sum(-1).mean(1)),
             "commonest_pick": ("layer", (picks[..., None] == np.arange(width)).mean(1).max(1)),
@@ -122,16 +124,16 @@ def _lens(
         },
         {
             "layer": run["depth"].values,
-            "question": np.array([data.questions[i].id for i in kept], object),
+            "question": question_ids(data, kept),
             "bound": BOUNDS,
         },
-        {"run": name, "scored": len(kept), "seed": probing.seed},
+        {"run": name, "scored": len(kept), "seed": recipe.seed},
     )
     if not roles:
         return result
     if run.attrs["chat"] != node.attrs["chat"]:
         log.warning(f"{data.name}: {name} and the states differ in their use of --chat.")
-    knows = probing.run(node, data, dataclasses.replace(roles, score=kept), known)
+    knows = probe_unless_known(node, data, dataclasses.replace(roles, score=kept), recipe, known)
     return _beside(result, knows).assign_attrs(backend=knows.attrs["backend"])
 
 

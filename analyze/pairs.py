@@ -8,12 +8,12 @@ import xarray as xr
 from scipy.special import logsumexp
 from sklearn.metrics import roc_auc_score
 
+from cogex.analyze.examples import Examples
+from cogex.analyze.expression import verdict_votes
 from cogex.analyze.fitting import Scored
 from cogex.analyze.heads import head_rows
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import Examples
 from cogex.analyze.statistics import accuracy_interval, bootstrap_interval
-from cogex.questions.replies import parse_verdict
 from cogex.schemas.errors import StoreError
 from cogex.schemas.layout import HEAD
 from cogex.store.reading import runs
@@ -66,7 +66,7 @@ def _head_verdicts(node: xr.DataTree, examples: Examples) -> Array:
 
 def spoken_verdicts(node: xr.DataTree, examples: Examples) -> dict[str, Array]:
     """For each run of verdicts, (pair,): 1 for correct, -1 wrong, 0 unreadable, NaN not asked."""
-    votes, found = {True: 1.0, False: -1.0, None: 0.0}, {}
+    found = {}
     for name, run in runs(node).items():
         if run.attrs["strategy"] != "verdict":
             continue
@@ -75,7 +75,7 @@ def spoken_verdicts(node: xr.DataTree, examples: Examples) -> dict[str, Array]:
         row = row[examples.rows[examples.owner]]
         asked, scores = row >= 0, np.full(len(row), np.nan)
         replies = run["reply"].values[row[asked], examples.choice[asked], 0]
-        scores[asked] = [votes[parse_verdict(reply)] for reply in replies]
+        scores[asked] = verdict_votes(replies)
         if asked.any():
             found[name] = scores
     if not found:

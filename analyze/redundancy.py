@@ -10,10 +10,13 @@ import numpy as np
 import xarray as xr
 from scipy.stats import spearmanr
 
-from cogex.analyze.curves import TOLERANCE, Probing, find_top
+from cogex.analyze.curves import TOLERANCE, find_top
 from cogex.analyze.damage import dataset_damage
 from cogex.analyze.geometry import geometry
+from cogex.analyze.knowledge import probe_unless_known
 from cogex.analyze.matching import store_names
+from cogex.analyze.recipe import Recipe
+from cogex.analyze.results import by_dataset
 from cogex.analyze.sampled import SAMPLE
 from cogex.analyze.scheduling import MEMORY
 from cogex.analyze.scoring import Array
@@ -59,19 +62,17 @@ def redundancy(
     if not 0 <= tolerance < 1:
         raise SettingsError(f"--tolerance is an accuracy from 0 up to 1, not {tolerance}.")
     tree, results = as_tree(store), {}
-    probing, depth = (
-        Probing.of(method, seed, backend, scheduler, memory),
-        tree.attrs["model"]["blocks"],
-    )
+    recipe = Recipe.optional(method, seed, backend, scheduler, memory)
+    depth = tree.attrs["model"]["blocks"]
     for name, node in datasets(tree, dataset).items():
         data, parts = stored_questions(node), []
         if "hidden" in node:
             if node.attrs.get("pooling") == "mean":
                 log.warning(f"{name} holds means over the choice's tokens, not last tokens.")
             counts = np.array([len(question.choices) for question in data.questions])
-            shapes = _shapes(node, data, probing, score_on, tolerance, known)
+            shapes = _shapes(node, data, recipe, score_on, tolerance, known)
             hidden = node.to_dataset()["hidden"]
-            found = geometry(hidden, counts, sample, seed, scheduler, probing.memory)
+            found = geometry(hidden, counts, sample, seed, scheduler, recipe.memory)
             parts = [found, _norm_fit(found["norm"]), *_blocks(found, depth), shapes]
         if runs(node, ABLATIONS):
             parts.append(_against(dataset_damage(node, data, seed), next(iter(parts), None)))
@@ -81,7 +82,7 @@ def redundancy(
             log.info(f"{name} has no hidden states, so it is left out.")
     if not results:
         raise StoreError("There are no hidden states to measure. Run `cogex extract` on the store.")
-    measured = xr.DataTree.from_dict({"/": xr.Dataset(attrs=tree.attrs), **results})
+    measured = by_dataset(tree, results)
     measured.encoding["source"] = tree.encoding.get("source", "")
     return measured
 
@@ -149,19 +150,19 @@ def _blocks(found: xr.Dataset, depth: int) -> list[xr.Dataset]:
 def _shapes(
     node: xr.DataTree,
     data: QuestionSet,
-    probing: Probing,
+    recipe: Recipe,
     score_on: str | None,
     tolerance: float,
     known: xr.DataTree | None,
 ) -> xr.Dataset:
-    if not probing.methods:
+    if not recipe.probes:
         return xr.Dataset()
     layers = np.arange(1, node.root.attrs["model"]["blocks"] + 1)
     if not np.isin(layers, node.dataset["layer"].values).all():
         log.info(f"{data.name} lacks some layers, so its curve is not called a bell or a plateau.")
         return xr.Dataset()
     try:
-        knows = probing.run(node, data, resolve_roles(data, score_on), known)
+        knows = probe_unless_known(node, data, resolve_roles(data, score_on), recipe, known)
     except QuestionsError as error:
         log.warning(f"{error} So its curve is not called a bell or a plateau.")
         return xr.Dataset()

@@ -4,8 +4,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
+from cogex.analyze.examples import Reader
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import Reader
 from cogex.schemas.errors import SettingsError
 
 SAMPLE = 1024

@@ -1,121 +1,21 @@
-"""One layer's states: read from a store a piece at a time, and centred for the probes."""
+"""One layer's states, centred for the probes, and a direction among them."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
 import numpy as np
-import xarray as xr
-from dask.base import compute
-from dask.delayed import delayed
 
 from cogex.analyze.scoring import Array, Labels
-from cogex.schemas.errors import SettingsError, StoreError
-from cogex.schemas.questions import QuestionSet
 
-#: About how much of a layer is read at once.
-PIECE_BYTES = 2**24
+_CACHED_BYTES = 2**20
 
 
-def select_layers(node: xr.DataTree, layers: Sequence[int] | None) -> xr.DataArray:
-    """A dataset's lazy states at `layers`. Negative ones count from the model's last."""
-    if "hidden" not in node:
-        raise StoreError(f"{node.name} has no hidden states. Run `cogex extract` on it.")
-    hidden = node.to_dataset()["hidden"]
-    if layers is None:
-        return hidden
-    stored = hidden["layer"].values.tolist()
-    count = node.root.attrs["model"]["blocks"] + 1
-    wanted = sorted({layer + count if layer < 0 else layer for layer in layers})
-    if not wanted or not set(wanted) <= set(stored):
-        raise SettingsError(f"You asked for layers {wanted}, but {node.name} has layers {stored}.")
-    return hidden.sel(layer=wanted)
-
-
-class Reader:
-    """Takes states out of one layer, (question, choice, feature), a chunk at a time."""
-
-    def __init__(self, layer: xr.Variable) -> None:
-        lazy = layer.chunk(dict.fromkeys(layer.dims[1:], -1)).data
-        self._chunks = lazy.to_delayed().ravel()
-        self._edges = np.cumsum([0, *lazy.chunks[0]])
-        self._width = layer.shape[-1]
-
-    def take(self, questions: Array, choices: Array) -> Array:
-        """(row, choice, feature). `choices` is (row, choice), or (choice,) for every row."""
-        choices = np.broadcast_to(choices, (len(questions), choices.shape[-1]))
-        states = np.empty((*choices.shape, self._width), np.float32)
-        block = np.searchsorted(self._edges, questions, side="right") - 1
-
-        def fill(chunk: Array, number: int) -> None:
-            here = block == number
-            states[here] = chunk[questions[here, None] - self._edges[number], choices[here]]
-
-        fills = [delayed(fill, pure=False)(self._chunks[n], n) for n in np.unique(block)]
-        compute(*fills, scheduler="synchronous")
-        return states
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Some of a dataset's questions, or with `pairs` each of their choices as a statement."""
-
-    rows: Array
-    choices: Labels
-    pairs: bool
-
-    @classmethod
-    def of(cls, data: QuestionSet, rows: Sequence[int], *, pairs: bool = False) -> "Examples":
-        return cls(np.array(rows), Labels.of([data.questions[i] for i in rows]), pairs)
-
-    @functools.cached_property
-    def labels(self) -> Labels:
-        if not self.pairs:
-            return self.choices
-        correct = self.choices.correct[self.choices.present][:, None]
-        return Labels(np.ones_like(correct), correct)
-
-    @functools.cached_property
-    def owner(self) -> Array:
-        """For each example, its question's place in `rows`."""
-        return np.nonzero(self.choices.present)[0] if self.pairs else np.arange(len(self.rows))
-
-    @functools.cached_property
-    def choice(self) -> Array:
-        """For each pair, its place among its question's choices."""
-        return np.nonzero(self.choices.present)[1]
-
-    @functools.cached_property
-    def weights(self) -> Array:
-        """Each example's weight in an accuracy, which for pairs is the balanced one."""
-        return self.labels.balance if self.pairs else np.ones(len(self.rows))
-
-    def accuracy(self, credit: Array) -> Array:
-        """(example, ...) to (...)."""
-        return np.asarray(np.average(credit, axis=0, weights=self.weights))
-
-    def pieces(self, stored: xr.Variable) -> Iterator[tuple[Array, Array]]:
-        """Places among the examples, with their states, from (question, choice, feature)."""
-        reader = Reader(stored)
-        block = stored.chunks[0][0] if stored.chunks else 1
-        step = block * max(PIECE_BYTES // (block * stored.nbytes // len(stored)), 1)
-        piece = self.rows[self.owner] // step
-        for number in np.unique(piece):
-            places = np.flatnonzero(piece == number)
-            yield places, self._take(reader, places)
-
-    def load(self, stored: xr.Variable) -> Array:
-        """(example, choice, feature)."""
-        return self._take(Reader(stored), np.arange(len(self.owner)))
-
-    def _take(self, reader: Reader, places: Array) -> Array:
-        question = self.rows[self.owner[places]]
-        if self.pairs:
-            return reader.take(question, self.choice[places, None])
-        return reader.take(question, np.arange(self.choices.present.shape[1]))
+def cached_parts(rows: Array) -> list[slice]:
+    """Parts small enough to stay in the processor's cache from one pass over them to the next."""
+    step = max(_CACHED_BYTES // rows[0].nbytes, 1)
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
 
 
 @dataclass(frozen=True)
@@ -155,13 +55,9 @@ class Layer:
             rows = np.flatnonzero((states[:, first, :8] == states[:, second, :8]).all(1))
             rows = rows[(states[rows, first] == states[rows, second]).all(1)]
             twins[rows, second] = twins[rows, first]
-        centres = states[:, 0].copy()
-        states -= centres[:, None]
-        states[~labels.present] = 0
-        mean = states.sum(1) / labels.present.sum(1, keepdims=True, dtype=np.float32)
-        states -= mean[:, None]
-        states[~labels.present] = 0
-        centres += mean
+        centres = np.empty_like(states[:, 0])
+        for part in cached_parts(states):
+            centres[part] = _centre(states[part], labels.present[part])
         return cls(states, centres, twins, labels, keys)
 
     def __getitem__(self, rows: Any) -> "Layer":
@@ -205,3 +101,14 @@ class Layer:
             order = labels.ordered_by(rng.random(labels.present.shape))
             correct = np.take_along_axis(labels.correct, order, 1)
         return dataclasses.replace(self, labels=Labels(labels.present, correct))
+
+
+def _centre(states: Array, present: Array) -> Array:
+    """Take each question's mean from its choices, in place, and return the means."""
+    first = states[:, 0].copy()
+    states -= first[:, None]
+    states[~present] = 0
+    mean = states.sum(1) / present.sum(1, keepdims=True, dtype=np.float32)
+    states -= mean[:, None]
+    states[~present] = 0
+    return np.asarray(first + mean)

@@ -8,6 +8,7 @@ import xarray as xr
 from scipy.linalg.blas import ssymv, ssyrk
 
 from cogex.analyze.backends import leading_eigenvector
+from cogex.analyze.examples import PIECE_BYTES
 from cogex.analyze.layerwise import (
     RANDOM_DIRECTIONS,
     Fit,
@@ -18,7 +19,7 @@ from cogex.analyze.layerwise import (
 )
 from cogex.analyze.probes import PrincipalAxis, Probe, better_sign, paired_rows
 from cogex.analyze.scoring import Array
-from cogex.analyze.states import PIECE_BYTES, Direction, Layer
+from cogex.analyze.states import Direction, Layer
 
 
 def can_stream(probe: Probe, plan: Plan) -> bool:

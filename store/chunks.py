@@ -1,4 +1,4 @@
-"""A table's arrays in Zarr's terms: their metadata, their files' bytes and their digests.
+"""A table's chunks: where their files are, their bytes and their digests.
 
 Zarr's codecs are called directly: that is several times faster than its event loop, tells a missing
 chunk from a fill value, and never obeys a store's metadata.
@@ -15,7 +15,7 @@ from numcodecs import Blosc, VLenUTF8, blosc
 from numcodecs.checksum32 import CRC32C
 from numpy.typing import NDArray
 
-from cogex.schemas.layout import Attributes, Column, Table
+from cogex.schemas.layout import Column, Table
 from cogex.store.files import Data
 from cogex.store.threads import each
 
@@ -25,51 +25,11 @@ Getter = Callable[[int, int | None], bytes | None]
 
 MAX_TEXT_BYTES = 2**31 - 1
 DTYPES = {"float32": "<f4", "int32": "<i4", "uint64": "<u8", "bool": "?", "string": "O"}
-_FILL = {"float32": "NaN", "int32": 0, "uint64": 0, "bool": False, "string": ""}
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_CRC = {"name": "crc32c"}
-_LZ4 = {"cname": "lz4", "clevel": 5, "blocksize": 0}
+FILL = {"float32": "NaN", "int32": 0, "uint64": 0, "bool": False, "string": ""}
+LZ4 = {"cname": "lz4", "clevel": 5, "blocksize": 0}
 
 # Zarr does the same. Blosc's own threads take a global lock, and write a frame in any order.
 blosc.use_threads = False
-
-
-def group_metadata(attributes: Attributes) -> dict[str, Any]:
-    return {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-
-
-def array_metadata(table: Table, name: str) -> dict[str, Any]:
-    """A column's zarr.json, spelt out so that it does not follow a Zarr release's defaults."""
-    column = table.columns[name]
-    size = 1 if column.dtype == "string" else np.dtype(DTYPES[column.dtype]).itemsize
-    codecs: list[Any] = [
-        {"name": "vlen-utf8", "configuration": {}} if column.dtype == "string" else _BYTES,
-        {"name": "blosc", "configuration": {**_LZ4, "shuffle": "shuffle", "typesize": size}},
-        _CRC,
-    ]
-    if table.is_layered(name):
-        sharding = {
-            "chunk_shape": list(table.chunk_shape(name)),
-            "codecs": codecs,
-            "index_codecs": [_BYTES, _CRC],
-            "index_location": "end",
-        }
-        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": list(table.shape(name)),
-        "data_type": column.dtype,
-        "chunk_grid": {
-            "name": "regular",
-            "configuration": {"chunk_shape": list(table.file_shape(name))},
-        },
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": _FILL[column.dtype],
-        "codecs": codecs,
-        "dimension_names": list(column.dims),
-        "attributes": {},
-    }
 
 
 def digest_table(table: Table) -> Table:
@@ -127,12 +87,12 @@ def encode(table: Table, name: str, values: Values) -> Data:
 def _encode(values: Values, column: Column, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     """One chunk, padded to `shape`: its Blosc frame and the checksum that follows it."""
     if values.shape != shape:
-        padded = np.full(shape, _FILL[column.dtype], values.dtype)
+        padded = np.full(shape, FILL[column.dtype], values.dtype)
         padded[tuple(map(slice, values.shape))] = values
         values = padded
     values = np.ascontiguousarray(values)
     raw = VLenUTF8().encode(values) if column.dtype == "string" else values
-    frame = Blosc(**_LZ4, shuffle=Blosc.SHUFFLE).encode(raw)
+    frame = Blosc(**LZ4, shuffle=Blosc.SHUFFLE).encode(raw)
     return frame, _checksum(frame)
 
 

@@ -17,7 +17,7 @@ from cogex.store.blocks import Blocks
 from cogex.store.chunks import Values
 from cogex.store.files import Files, Location
 from cogex.store.places import absolute, bare, open_files, user_cache
-from cogex.store.reading import check_fit
+from cogex.store.reading import check_fit, dataset_names
 from cogex.store.remote import HubFiles
 from cogex.store.summary import StoreSummary, store_info, written
 from cogex.store.threads import each
@@ -77,11 +77,7 @@ def copy_store(
 def _chosen(files: Files, root: RootRecord, cut: Cut) -> list[Table]:
     paths = records.table_paths(files)
     stored = sorted({path.partition("/")[0] for path in paths} - {HEAD})
-    if not stored:
-        raise StoreError(f"{files.name} holds no dataset yet. Run `cogex extract` on it.")
-    for name in set(cut.datasets or ()).difference(stored):
-        raise StoreError(f"{files.name} has no dataset {name!r}. It has: {', '.join(stored)}.")
-    wanted = {*(cut.datasets or stored), *([HEAD] if cut.head else [])}
+    wanted = {*dataset_names(files.name, stored, cut.datasets or ()), *([HEAD] if cut.head else [])}
     tables = [records.read_table(files, p, root.model) for p in paths if p.split("/")[0] in wanted]
     check_fit(files, tables)
     return sorted(tables, key=lambda table: table.kind != "questions")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from cogex.schemas.layout import ANSWERS, RootRecord, Table
 from cogex.schemas.settings import AnswerSettings, Sampling
 from cogex.store.files import Files
-from cogex.store.writing import derived_files
+from cogex.store.metadata import derived_files
 
 _AS_BEFORE = "  # with the data and options that first wrote it"
 

@@ -138,15 +138,20 @@ def as_tree(store: Source) -> xr.DataTree:
 
 def datasets(tree: xr.DataTree, names: Sequence[str] | str = ()) -> dict[str, xr.DataTree]:
     """The named datasets of a store, or all of them."""
-    found = {name: node for name, node in tree.children.items() if name != HEAD}
-    names = [names] if isinstance(names, str) else names
+    stored = [name for name in tree.children if name != HEAD]
     source = tree.encoding.get("source", "The store")
-    if not found:
+    return {name: tree.children[name] for name in dataset_names(source, stored, names)}
+
+
+def dataset_names(source: str, stored: Sequence[str], names: Sequence[str] | str) -> Sequence[str]:
+    """`names`, which must be among the datasets `stored` in `source`; or without any, all those."""
+    names = [names] if isinstance(names, str) else names
+    if not stored:
         raise StoreError(f"{source} holds no dataset yet. Run `cogex extract` on it.")
     for name in names:
-        if name not in found:
-            raise StoreError(f"{source} has no dataset {name!r}. It has: {', '.join(found)}.")
-    return {name: found[name] for name in names or found}
+        if name not in stored:
+            raise StoreError(f"{source} has no dataset {name!r}. It has: {', '.join(stored)}.")
+    return names or stored
 
 
 def runs(dataset: xr.DataTree, kind: str = ANSWERS) -> dict[str, xr.Dataset]:

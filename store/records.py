@@ -47,10 +47,6 @@ def seal(attributes: dict[str, Any]) -> dict[str, Any]:
     return {**attributes, "digest": fingerprint(attributes)}
 
 
-def _damaged(files: Files, key: str, problem: str) -> DamageError:
-    return DamageError(files.name, key, problem)
-
-
 def _attributes(files: Files, key: str) -> dict[str, Any] | None:
     data = files.get(key, 0, MAX_BYTES)
     if data is None:
@@ -58,7 +54,7 @@ def _attributes(files: Files, key: str) -> dict[str, Any] | None:
     try:
         return dict(json.loads(data).get("attributes", {}))
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
-        raise _damaged(files, key, "is damaged") from error
+        raise DamageError(files.name, key, "is damaged") from error
 
 
 _adapter = functools.cache(TypeAdapter[Any])
@@ -72,11 +68,11 @@ def _unsealed(
     files: Files, key: str, attributes: dict[str, Any], field: str | None, kind: Any
 ) -> Any:
     if not _is_sealed(attributes):
-        raise _damaged(files, key, "is not what was written")
+        raise DamageError(files.name, key, "is not what was written")
     try:
         return _adapter(kind).validate_python(attributes.get(field) if field else attributes)
     except ValidationError as error:
-        raise _damaged(files, key, f"is invalid: {error.errors()[0]['msg']}") from error
+        raise DamageError(files.name, key, f"is invalid: {error.errors()[0]['msg']}") from error
 
 
 def read_root(files: Files) -> RootRecord:
@@ -84,7 +80,7 @@ def read_root(files: Files) -> RootRecord:
     version = (attributes or {}).get("format_version")
     if attributes is None or not isinstance(version, int):
         if files.get(INDEX_KEY, 0, 1) is not None:
-            raise _damaged(files, ROOT_KEY, "is missing or damaged")
+            raise DamageError(files.name, ROOT_KEY, "is missing or damaged")
         raise StoreError(
             f"There is no cogex store at {files.name}. Check the path; `cogex extract` makes one."
         )
@@ -97,10 +93,6 @@ def read_root(files: Files) -> RootRecord:
         )
     root: RootRecord = _unsealed(files, ROOT_KEY, attributes, None, RootRecord)
     return root
-
-
-def read_model(files: Files) -> ModelRecord:
-    return read_root(files).model
 
 
 def read_note(files: Files, key: str, digests: str) -> Attributes:
@@ -117,10 +109,10 @@ def read_table(files: Files, path: str, model: ModelRecord | None = None) -> Tab
     key = f"{path}/zarr.json"
     attributes = _attributes(files, key)
     if attributes is None:
-        raise _damaged(files, key, "is missing")
+        raise DamageError(files.name, key, "is missing")
     table: Table = _unsealed(files, key, attributes, "table", Table)
     if table.path != path:
-        raise _damaged(files, key, f"describes {table.path}, so it was moved or swapped")
+        raise DamageError(files.name, key, f"describes {table.path}, so it was moved or swapped")
     if model and table.model != model.identity:
         raise DamagedStoreError(
             f"In {files.name}, {table.group!r} comes from another model's store than {ROOT_KEY} "
@@ -136,7 +128,7 @@ def has_table(files: Files, path: str) -> bool:
 def read_index(files: Files) -> list[str]:
     attributes = _attributes(files, INDEX_KEY)
     if attributes is None:
-        raise _damaged(files, INDEX_KEY, "is missing")
+        raise DamageError(files.name, INDEX_KEY, "is missing")
     return list(_unsealed(files, INDEX_KEY, attributes, "tables", list[InnerPath]))
 
 

@@ -72,7 +72,7 @@ def store_fingerprint(
         kinds: cover only these kinds of table, such as ("questions", "states") for a probe.
     """
     files = open_files(store)
-    model, paths = records.read_model(files), records.table_paths(files)
+    model, paths = records.read_root(files).model, records.table_paths(files)
     if dataset is not None:
         if f"{dataset}/questions_digest" not in paths:
             raise StoreError(f"{files.name} has no dataset {dataset!r}. See `cogex info`.")

@@ -13,10 +13,10 @@ from cogex.store import records
 from cogex.store.blocks import Blocks
 from cogex.store.files import Files, Location
 from cogex.store.mending import Mender
+from cogex.store.metadata import derived_files
 from cogex.store.places import open_files
 from cogex.store.reading import check_fit
 from cogex.store.threads import each
-from cogex.store.writing import derived_files
 
 T = TypeVar("T")
 

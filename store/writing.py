@@ -5,18 +5,17 @@ once all follow the same winner. Every other metadata file is derived from a rec
 """
 
 import contextlib
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib import metadata
-from typing import Any
 
 import numpy as np
 
 from cogex.schemas.errors import DamagedStoreError, StoreError, StoreMismatchError
-from cogex.schemas.layout import FORMAT_VERSION, RUN_KINDS, ModelRecord, RootRecord, Table
+from cogex.schemas.layout import FORMAT_VERSION, ModelRecord, RootRecord, Table
 from cogex.store import chunks, records
 from cogex.store.blocks import Blocks
 from cogex.store.files import Files, Location
+from cogex.store.metadata import derived_files, group_file, table_file
 from cogex.store.places import open_writable
 
 _SIGNATURE_TOLERANCE = 1e-3
@@ -49,7 +48,7 @@ class StoreWriter:
             format_version=FORMAT_VERSION, model=model, libraries=library_versions()
         )
         attributes = self.root.model_dump(mode="json", exclude=set() if root else {"copies"})
-        data = _json(chunks.group_metadata(records.seal(attributes)))
+        data = group_file(records.seal(attributes))
         if all(name.startswith(".") for name in self.files.children("")):
             self.files.create(records.ROOT_KEY, data)
         try:
@@ -73,11 +72,11 @@ class StoreWriter:
             stored = records.read_table(self.files, wanted.path)
         except DamagedStoreError:
             self._check_blocks_are_ours(wanted)
-            self.files.create(key, _record(wanted))
+            self.files.create(key, table_file(wanted))
             try:
                 stored = records.read_table(self.files, wanted.path)
             except DamagedStoreError:
-                self.files.put(key, _record(wanted))
+                self.files.put(key, table_file(wanted))
                 stored = wanted
         if stored.model != wanted.model:
             raise self._foreign(stored.group)
@@ -107,8 +106,7 @@ class StoreWriter:
         """Write the index until it matches a listing taken after it, so no race loses a table."""
         written = None
         while (paths := records.table_paths(self.files)) != written:
-            index = chunks.group_metadata(records.seal({"tables": paths}))
-            self._ensure(records.INDEX_KEY, _json(index))
+            self._ensure(records.INDEX_KEY, group_file(records.seal({"tables": paths})))
             written = paths
 
     def _ensure(self, key: str, data: bytes) -> None:
@@ -145,36 +143,12 @@ class StoreWriter:
         )
 
 
-def derived_files(tables: Iterable[Table]) -> dict[str, bytes]:
-    """The metadata that follows from these tables' records. Only other Zarr readers need it."""
-    files = {}
-    # A dataset's group shows the settings of its states, if it has any.
-    for table in sorted(tables, key=lambda table: table.kind == "states"):
-        for name in table.columns:
-            files[f"{table.group}/{name}"] = _json(chunks.array_metadata(table, name))
-        files[table.path] = _record(table)
-        files[table.group] = _json(chunks.group_metadata(table.settings))
-        if table.kind in RUN_KINDS:
-            files[table.group.rpartition("/")[0]] = _json(chunks.group_metadata({}))
-    return {f"{path}/zarr.json": data for path, data in files.items()}
-
-
 def _meaning(table: Table) -> dict[str, object]:
     return {**table.settings, "layers": table.layers}
 
 
 def _layout(table: Table) -> dict[str, object]:
     return {**table.sizes, **{f"array {name}": c.dims for name, c in table.columns.items()}}
-
-
-def _json(value: dict[str, Any]) -> bytes:
-    return json.dumps(value, indent=1, sort_keys=True).encode()
-
-
-def _record(table: Table) -> bytes:
-    digests = chunks.digest_table(table)
-    array = chunks.array_metadata(digests, *digests.columns)
-    return _json({**array, "attributes": records.seal({"table": table.model_dump(mode="json")})})
 
 
 def check_model(files: Files, stored: ModelRecord, model: ModelRecord) -> None:

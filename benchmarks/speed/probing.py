@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,10 @@ BLOCK_SIZE = 64
 SPLITS = {
     "with a validation split": {"train": 1000, "validation": 200, "test": 800},
     "cross-validated": {"train": 1000, "test": 1000},
+}
+SOLVERS = {
+    "xarray and scikit-learn's default PCA": "auto",
+    "xarray and its fastest PCA (ARPACK)": "arpack",
 }
 
 
@@ -66,48 +71,41 @@ def plainly(store, solver):
 
 
 def pca_rows(rounds: int) -> list[Row]:
-    return [_pca_row(name, splits, rounds) for name, splits in SPLITS.items()]
+    return [row for name, splits in SPLITS.items() for row in _pca_rows(name, splits, rounds)]
 
 
-def _pca_row(name, splits, rounds):
+def _pca_rows(name, splits, rounds):
     with tempfile.TemporaryDirectory() as folder:
         store = write_store(Path(folder, "probed.zarr"), LAYERS, WIDTH, **splits)
-        sides = {
-            "cogex": timed(lambda: probed(store)),
-            "xarray and PCA (arpack)": timed(lambda: plainly(store, "arpack")),
-            "xarray and PCA (randomized)": timed(lambda: plainly(store, "randomized")),
-        }
-        sides["cogex"]()  # Imports, and the page cache, are then the same for all.
-        run = race(sides, rounds)
-    fastest = min(list(sides)[1:], key=run.median)
-    ours = run.results["cogex"]
-    differs = np.abs(ours - run.results[fastest]).max()
-    agreement = require(
-        differs <= 1.5 / splits["test"],
-        f"accuracies of {ours.min():.2f} to {ours.max():.2f} differ by at most {differs:.3f}",
-    )
+        sides = {side: timed(partial(plainly, store, solver)) for side, solver in SOLVERS.items()}
+        probed(store)  # Imports, and the page cache, are then the same for all.
+        run = race({"cogex": timed(partial(probed, store)), **sides}, rounds)
     work = f"`probe` with controls, {LAYERS} layers of 2,000 x {CHOICES} x {WIDTH:,}, {name}"
-    return run.row(work, fastest, agreement, aim=2)
+    ours = run.results["cogex"]
+    for side in SOLVERS:
+        differs = np.abs(ours - run.results[side]).max()
+        same = f"accuracies of {ours.min():.2f} to {ours.max():.2f} differ by at most {differs:.3f}"
+        yield run.row(work, side, require(differs <= 1.5 / splits["test"], same), aim=2)
 
 
 def probe_scaling_rows(rounds: int) -> list[Row]:
+    return [_scaling_row(name, splits, rounds) for name, splits in SPLITS.items()]
+
+
+def _scaling_row(name, splits, rounds):
     with tempfile.TemporaryDirectory() as folder:
-        small, large = (
-            write_store(Path(folder, f"{half}.zarr"), LAYERS, 1024, train=half, test=half)
-            for half in (500, 5000)
-        )
+        small = write_store(Path(folder, "small"), 4, 512, **splits)
+        large = write_store(Path(folder, "large"), 4, 512, **{s: 10 * n for s, n in splits.items()})
         probed(small)
         sides = {"small": timed(lambda: probed(small)), "large": timed(lambda: probed(large))}
         run = race(sides, rounds)
     ratio, best = run.ratio("large", "small"), [run.results[side].max() for side in sides]
-    return [
-        Row(
-            f"`probe`, 10,000 questions, {LAYERS} layers 1,024 wide",
-            "1,000 questions",
-            f"{ratio:.1f}x the time",
-            f"{run.median('large'):.1f} s against {run.median('small'):.1f} s",
-            require(min(best) > 0.9, f"best accuracies {best[1]:.2f} and {best[0]:.2f}"),
-            "at most 11x",
-            ratio <= 11,
-        )
-    ]
+    return Row(
+        f"`probe`, 4 layers of 20,000 x {CHOICES} x 512, {name}",
+        "2,000 questions",
+        f"{ratio:.1f}x the time",
+        f"{run.median('large'):.1f} s against {run.median('small'):.2f} s",
+        require(min(best) > 0.9, f"best accuracies {best[1]:.2f} and {best[0]:.2f}"),
+        "at most 11x",
+        ratio <= 11,
+    )

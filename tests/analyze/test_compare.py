@@ -10,7 +10,7 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 import cogex
-from cogex.analyze import curves, heads
+from cogex.analyze import heads, knowledge
 from cogex.analyze.compare import compare
 from cogex.report.compare_figures import comparison_parts, plot_comparison
 from cogex.report.depth_records import comparison_record
@@ -160,8 +160,8 @@ def test_answers_alone_are_compared_on_the_questions_that_all_were_asked(tmp_pat
 
 def test_earlier_results_are_reused_only_where_they_fit(three, compared, monkeypatch):
     known = [cogex.gap(three[0]), cogex.probe(three[1], seed=1), cogex.probe(three[2], layers=[1])]
-    probed, real = [], curves.probe_dataset
-    monkeypatch.setattr(curves, "probe_dataset", lambda *a, **k: probed.append(a) or real(*a, **k))
+    probed, real = [], knowledge.probe_dataset
+    monkeypatch.setattr(knowledge, "probe_dataset", lambda *a: probed.append(a) or real(*a))
     again = compare(
         three, method="pca", tokens=[1e6, 5e6, None], phases=["pre", "pre", "SFT"], known=known
     )

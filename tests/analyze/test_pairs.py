@@ -18,8 +18,8 @@ from cogex import open_store, probe
 from cogex.analyze.backends import Backend, choose_backend
 from cogex.analyze.boundaries import boundary
 from cogex.analyze.embedding import umap
+from cogex.analyze.examples import Examples
 from cogex.analyze.pairs import head_verdicts
-from cogex.analyze.states import Examples
 from cogex.report.embedding import plot_umap
 from cogex.schemas.head import FinalNorm, OutputHead
 from cogex.store.head import write_head

@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 from cogex import CogexError, probe
-from cogex.analyze import states, streaming
+from cogex.analyze import examples, streaming
 from cogex.analyze.backends import choose_backend
 from cogex.analyze.directions import fit_directions
 from cogex.analyze.scheduling import run_by_layer
@@ -51,7 +51,7 @@ def test_methods_share_each_read(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("validation", "counts"), [(0, (4, 3, 2)), (30, (4,)), (0, (1,))])
 def test_streamed_pca_equals_pca_in_memory(tmp_path, monkeypatch, validation, counts):
-    monkeypatch.setattr(states, "PIECE_BYTES", 1)
+    monkeypatch.setattr(examples, "PIECE_BYTES", 1)
     data = planted.questions(train=100, validation=validation, test=10, counts=counts)
     hidden = planted.states(data, [3, 8]) + 1000
     path, forms = planted.store(tmp_path / "s", data, hidden, 32), FORMS[: 2 + (counts != (1,))]
@@ -64,7 +64,7 @@ def test_streamed_pca_equals_pca_in_memory(tmp_path, monkeypatch, validation, co
 
 
 def test_streaming_holds_less_than_one_layer(tmp_path, monkeypatch):
-    for module in (states, streaming):
+    for module in (examples, streaming):
         monkeypatch.setattr(module, "PIECE_BYTES", 2**19)
     data = planted.questions(train=900, validation=100, test=1000, counts=(6,))
     hidden = planted.states(data, [9], width=512)

@@ -1,0 +1,67 @@
+"""The options that every analysis with probes shares, checked once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask.utils import parse_bytes
+
+from cogex.analyze.backends import Backend, choose_backend
+from cogex.analyze.probes import Methods, Probe, Strengths, make_probes
+from cogex.analyze.scheduling import MEMORY, run_by_layer
+from cogex.schemas.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which probes to fit, and where."""
+
+    probes: dict[str, Probe]
+    seed: int
+    backend: Backend
+    scheduler: str | None
+    memory: int
+
+    @classmethod
+    def of(
+        cls,
+        method: Methods,
+        c: Strengths = None,
+        seed: int = 0,
+        backend: str = "auto",
+        scheduler: str | None = None,
+        memory: int | str = MEMORY,
+    ) -> "Recipe":
+        if not 0 <= seed < 2**32:
+            raise SettingsError(f"--seed cannot be {seed}. Give one from 0 to {2**32 - 1}.")
+        try:
+            size = parse_bytes(memory)
+        except ValueError:
+            size = 0
+        if size <= 0:
+            raise SettingsError(f"--memory takes a size such as 500MB or 8GB, not {memory!r}.")
+        # It is the workers that need the GPU, so one of them chooses.
+        (chosen,) = run_by_layer([functools.partial(choose_backend, backend)], scheduler=scheduler)
+        return cls(make_probes(method, c, seed, chosen), seed, chosen, scheduler, size)
+
+    @classmethod
+    def optional(
+        cls,
+        method: str | Sequence[str],
+        seed: int,
+        backend: str,
+        scheduler: str | None,
+        memory: int | str,
+    ) -> "Recipe":
+        """For an analysis that can do without probes: `method` may be empty."""
+        if isinstance(method, str) or len(method):
+            return cls.of(method, None, seed, backend, scheduler, memory)
+        return replace(cls.of("pca", None, seed, backend, scheduler, memory), probes={})
+
+    def run(self, tasks: Sequence[Callable[[], Any]], task_bytes: int) -> list[Any]:
+        if self.backend.name == "cuml":  # A process has one GPU, so its tasks take turns.
+            task_bytes = max(task_bytes, self.memory)
+        return run_by_layer(
+            tasks, scheduler=self.scheduler, task_bytes=task_bytes, memory=self.memory
+        )
