@@ -81,6 +81,14 @@ class Anatomy:
     def width(self) -> int:
         return self.sample_states.shape[-1]
 
+    @property
+    def cached_values(self) -> int:
+        """About how many numbers one token's keys and values come to, in all blocks."""
+        text = self.model.config.get_text_config(decoder=True)
+        heads, kept = (getattr(text, f"num_{k}_heads", None) for k in ("attention", "key_value"))
+        share = kept / heads if isinstance(heads, int) and isinstance(kept, int) else 1
+        return max(round(2 * len(self.blocks) * self.width * share), 1)
+
 
 def refusal(model: nn.Module, reason: str) -> ModelError:
     return ModelError(

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from cogex.extract import loading
 from cogex.extract.anatomy import Anatomy, find_anatomy, refusal
 from cogex.extract.head import measure_head
+from cogex.extract.kernels import fast_products
 from cogex.schemas.errors import CogexError, ModelError, SettingsError
 from cogex.schemas.head import OutputHead
 from cogex.schemas.layout import ModelRecord
@@ -156,7 +157,7 @@ class Checkpoint:
     def running(self) -> Iterator[Proven]:
         """The proved model, set up for inference, and put back as it was afterwards."""
         model = self._model
-        with _borrowed(model):
+        with _borrowed(model), fast_products(model):
             # A model in memory may have been trained since the last call.
             if self._proven is None or self._given is not None:
                 self._proven = self._prove(model)
@@ -258,7 +259,9 @@ def _unwrapped(wrapper: torch.nn.Module) -> PreTrainedModel:
 def _borrowed(model: PreTrainedModel) -> Iterator[None]:
     """Turn off all that a training loop turns on: dropout, gradients, autocast, fused kernels."""
     modes = {module: module.training for module in model.modules()}
-    precision = torch.backends.cuda.matmul.fp32_precision
+    # Asked to, torch rounds float32 products to TF32 on a GPU and to bfloat16 on a CPU.
+    backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
+    precisions = [backend.fp32_precision for backend in backends]
     # Accelerate replaces `forward` with one that casts, and keeps the original beside it.
     attributes = vars(model)
     casting = attributes.get("forward") if "_original_forward" in attributes else None
@@ -269,7 +272,8 @@ def _borrowed(model: PreTrainedModel) -> Iterator[None]:
         model.eval()
         if fused:
             model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        for backend in backends:
+            backend.fp32_precision = "ieee"
         if casting:
             attributes["forward"] = attributes["_original_forward"]
         with (
@@ -283,7 +287,8 @@ def _borrowed(model: PreTrainedModel) -> Iterator[None]:
             model.set_attn_implementation(str(attention))
         if casting:
             attributes["forward"] = casting
-        torch.backends.cuda.matmul.fp32_precision = precision
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
         for module, training in modes.items():
             module.training = training
 

@@ -1,4 +1,4 @@
-"""Generate replies: on a growing prefix tree, or through transformers' own `generate`."""
+"""Generate replies: in rows that grow from a prefix tree, or through transformers' `generate`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,8 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from cogex.extract.forward import Reading, forward
-from cogex.extract.packing import Tokens, shared_length
+from cogex.extract.packing import Tokens
+from cogex.extract.rows import Rows
 from cogex.extract.runners import Runner, TreeRunner
 from cogex.extract.sampling import choose, penalised
 from cogex.schemas.errors import ModelError
@@ -39,9 +40,9 @@ class Decoder:
     sampling: Sampling
     #: The layers whose states are read at the end of each prompt.
     layers: Sequence[int]
-    #: The most replies in one batch, and the most nodes that their tree may grow to.
+    #: The most replies in one batch, and the most tokens, with prompts and padding, in all of them.
     batch_replies: int
-    extent: int
+    batch_tokens: int
 
     def run(self, replies: Sequence[Reply]) -> Iterator[Finished]:
         """Finish every reply, a batch at a time."""
@@ -62,18 +63,11 @@ class Decoder:
                 yield members, self._plainly([replies[i] for i in members])
 
     def _tree_batches(self, replies: Sequence[Reply], order: list[int]) -> Iterator[list[int]]:
-        batch: list[int] = []
-        nodes = 0
-        for i in order:
-            reply = replies[i]
-            shared = shared_length(replies[batch[-1]].prompt, reply.prompt) if batch else 0
-            nodes += len(reply.prompt) - shared + reply.room
-            if batch and (nodes > self.extent or len(batch) == self.batch_replies):
-                yield batch
-                batch, nodes = [], len(reply.prompt) + reply.room
-            batch.append(i)
-        if batch:
-            yield batch
+        """As few batches as the limits allow, of one size: a small batch is slow for each reply."""
+        if order:
+            longest = max(len(replies[i].prompt) + replies[i].room for i in order)
+            size = max(min(self.batch_replies, self.batch_tokens // longest), 1)
+            yield from (part.tolist() for part in np.array_split(order, -(-len(order) // size)))
 
     def _step(self, replies: Sequence[Reply], logits: torch.Tensor) -> torch.Tensor:
         """Add a token to each reply."""
@@ -95,18 +89,23 @@ class Decoder:
         return tokens
 
     def _on_tree(self, replies: list[Reply]) -> Reading:
-        """Each prompt runs once, however many replies it has. Each step adds a leaf to each."""
-        runner = self.runner
+        """Each prompt runs once, however many replies it has. A finished reply leaves the batch."""
+        runner, anatomy = self.runner, self.runner.anatomy
         assert isinstance(runner, TreeRunner)
-        anatomy, device, canopy = runner.anatomy, runner.device, runner.canopy()
         prompts = [reply.prompt for reply in replies]
-        inputs, paths, visible = runner.graft(canopy, prompts, len(runner.trunk))
-        leaves = np.array([path[-1] for path in paths])
-        first = forward(
-            anatomy, inputs, layers=self.layers, spans=list(leaves[:, None]), logits_at=leaves
-        )
-        logits, visible = first.logits, visible[torch.from_numpy(leaves)]
-        positions = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        rows = Rows(runner, list(map(len, prompts)), max(reply.room for reply in replies))
+        readings, members = [], []
+        for batch in runner.passes(prompts):
+            ends = np.array([path[-1] for path in batch.paths])
+            spans = list(ends[:, None])
+            readings.append(
+                forward(anatomy, batch.inputs, layers=self.layers, spans=spans, logits_at=ends)
+            )
+            rows.fill(batch.inputs, batch.paths)
+            members += batch.members
+        assert members == sorted(members)  # The replies came sorted, as a tree sorts them.
+        first = Reading.joined(readings)
+        logits = first.logits
         while True:
             assert logits is not None
             tokens = self._step(replies, logits)
@@ -114,16 +113,9 @@ class Decoder:
             if not live:
                 return first
             if len(live) < len(replies):
-                replies = [replies[i] for i in live]
-                tokens, positions, visible = tokens[live], positions[live], visible[live]
-                needed = visible.any(0).nonzero()[:, 0]
-                if len(needed) < 0.8 * visible.shape[1]:
-                    canopy, visible = canopy.select(needed), visible[:, needed]
-            itself = torch.eye(len(live), dtype=torch.bool, device=device)
-            visible = torch.cat([visible, itself], dim=1)
-            inputs = runner.grow(canopy, tokens, positions, visible)
-            logits = forward(anatomy, inputs, logits_at=np.arange(len(live))).logits
-            positions = positions + 1
+                order = rows.keep(live)
+                replies, tokens = [replies[i] for i in order], tokens[order]
+            logits = forward(anatomy, rows.extend(tokens), logits_at=np.arange(len(live))).logits
 
     def _plainly(self, replies: list[Reply]) -> Reading:
         """`generate` knows each architecture's cache. It is made to take the tokens chosen here."""

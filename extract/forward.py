@@ -11,6 +11,7 @@ from torch import nn
 
 from cogex.extract.anatomy import Anatomy, block_input, block_output, hooked
 from cogex.extract.packing import Indices
+from cogex.extract.transfer import upload
 
 Inputs = dict[str, Any]
 
@@ -21,6 +22,14 @@ class Reading:
     states: torch.Tensor | None
     #: (position, token), in float32; None if no logits were asked for.
     logits: torch.Tensor | None
+
+    @staticmethod
+    def joined(readings: Sequence["Reading"]) -> "Reading":
+        states = [reading.states for reading in readings if reading.states is not None]
+        logits = [reading.logits for reading in readings if reading.logits is not None]
+        return Reading(
+            torch.cat(states, 1) if states else None, torch.cat(logits) if logits else None
+        )
 
 
 class _Enough(Exception):
@@ -43,7 +52,7 @@ def forward(
     device = anatomy.model.device
     kept: list[torch.Tensor] = []
     if layers:
-        index, weights = (torch.from_numpy(x).to(device) for x in _pooling(spans))
+        index, weights = (upload(x, device) for x in _pooling(spans))
 
     def keep(state: torch.Tensor) -> None:
         rows = state.flatten(0, 1)[index.to(state.device)].to(device, torch.float32)
@@ -66,7 +75,7 @@ def forward(
                 )
             )
         if logits_at is not None:
-            wanted = torch.from_numpy(logits_at).to(device)
+            wanted = upload(logits_at, device)
             handles.append(anatomy.head.register_forward_pre_hook(narrow))
         logits = anatomy.model(**inputs, return_dict=True).logits[0].float()
     return Reading(torch.stack(kept) if layers else None, logits)

@@ -19,6 +19,7 @@ from cogex.extract.progress import Advance, tracked
 from cogex.extract.prompter import Prompter
 from cogex.extract.runners import Path, Runner
 from cogex.extract.selfcheck import Reach, choose_path, is_out_of_memory, make_runner
+from cogex.extract.sizing import usual_pass_tokens
 from cogex.extract.survey import Survey
 from cogex.schemas.errors import ModelError
 from cogex.schemas.layout import Attributes, Table
@@ -36,11 +37,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FASTEST_FIRST: tuple[Path, ...] = ("tree", "batch", "single")
-
-
-def default_pass_tokens(width: int) -> int:
-    """A tree's attention grows with its square; at this size it costs about a sixth of the rest."""
-    return min(max(width, 512), 4096)
 
 
 class Job(ABC):
@@ -81,7 +77,7 @@ def run_jobs(
         bench = Workbench(model, store, jobs, workers.share)
         bench.write_head()
         for claim in bench.claims:
-            _fill(claim, workers.share)
+            fill(claim, workers.share)
 
 
 class Workbench:
@@ -108,7 +104,7 @@ class Claim:
 
     def __init__(self, writer: StoreWriter, anatomy: Anatomy, job: Job, table: Table) -> None:
         self.job, self._anatomy = job, anatomy
-        self._pass_tokens = default_pass_tokens(anatomy.width)
+        self._pass_tokens = usual_pass_tokens(anatomy)
         self._runner: Runner | None = None
         path = self._fitted(lambda: choose_path(anatomy, job.reach(anatomy, self._pass_tokens)))
         details = {
@@ -199,7 +195,8 @@ def question_count(table: Table, blocks: Sequence[int]) -> int:
     return sum(table.span(block).stop - table.span(block).start for block in blocks)
 
 
-def _fill(claim: Claim, share: slice) -> None:
+def fill(claim: Claim, share: slice) -> None:
+    """Compute and write the blocks that are missing."""
     job, blocks = claim.job, claim.blocks
     if not (pending := to_do(job, blocks, share)):
         return

@@ -24,6 +24,12 @@ class Tree:
     #: For each prompt, the node of each of its tokens.
     paths: list[Indices]
 
+    def tiles(self, size: int) -> Iterator[tuple[slice, Indices]]:
+        """Runs of nodes, each with all that it sees: its first node's ancestors, and itself."""
+        for start in range(0, len(self.tokens), size):
+            stop = min(start + size, len(self.tokens))
+            yield slice(start, stop), np.flatnonzero(self.ends[:stop] > start)
+
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     """How many tokens two prompts open with in common."""

@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 TOLERANCE = 1e-4
 
 _HALF = (torch.float16, torch.bfloat16)
+#: These compute nothing, so their result is widened, and not a whole table.
+_LOOK_UPS = ("__get__", "__getitem__", "embedding", "is_floating_point")
 
 
 def _widen(value: Any) -> Any:
@@ -34,7 +36,7 @@ class _Float32(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in ("__get__", "__getitem__", "embedding"):
+        if getattr(func, "__name__", "") in _LOOK_UPS:
             return _widen(func(*args, **kwargs))
         return func(*_widen(args), **{name: _widen(value) for name, value in kwargs.items()})
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from cogex.extract.checkpoint import Checkpoint
-from cogex.extract.jobs import default_pass_tokens
 from cogex.extract.packing import build_tree, tree_groups
+from cogex.extract.sizing import CPU_PASS_TOKENS
 from cogex.extract.states import StatesJob
 from cogex.schemas.errors import ModelError
 from cogex.schemas.questions import QuestionSet
@@ -49,7 +49,7 @@ def preview(checkpoint: Checkpoint, data: QuestionSet, settings: ExtractSettings
     stem = nodes = len(survey.trunk)
     for start in range(0, len(data.questions), size):
         block = [p.tokens[stem:] for *_, p in job.encoder.encode(data.questions[start:][:size])]
-        for group in tree_groups(block, default_pass_tokens(width)):
+        for group in tree_groups(block, CPU_PASS_TOKENS):
             nodes += len(build_tree([block[i] for i in group]).tokens)
     *_, first = next(job.encoder.encode(data.questions[:1]))
     saved_as = config.dtype or checkpoint.dtype

@@ -23,8 +23,11 @@ class Prompter:
     """A prompt has one BOS at most, ends on its own last token, and keeps users' text as text."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, chat: bool | None) -> None:
-        # Encoding resets a tokenizer's padding and truncation, so the caller's is left alone.
-        self.tokenizer = tokenizer = copy.deepcopy(tokenizer)
+        # Encoding resets a tokenizer's padding and truncation, so one that has either is copied.
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend and (backend.padding or backend.truncation or backend.encode_special_tokens):
+            tokenizer = copy.deepcopy(tokenizer)
+        self.tokenizer = tokenizer
         if chat and not tokenizer.chat_template:
             raise ModelError("This tokenizer has no chat template. Use --no-chat, or --tokenizer.")
         self.chat = bool(tokenizer.chat_template) if chat is None else chat
@@ -110,8 +113,13 @@ class Prompter:
     def _size(self) -> int:
         return max(self.tokenizer.get_vocab().values()) + 1
 
+    @functools.cached_property
+    def _speller(self) -> PreTrainedTokenizerBase:
+        """A copy, since a tokenizer that has spelt out special tokens remembers to."""
+        return copy.deepcopy(self.tokenizer)
+
     def _ids(self, texts: list[str], *, literal: bool = False) -> list[Tokens]:
-        encoded = self.tokenizer(
+        encoded = (self._speller if literal else self.tokenizer)(
             texts,
             add_special_tokens=False,
             split_special_tokens=literal,

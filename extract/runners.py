@@ -13,8 +13,14 @@ from transformers import DynamicCache
 from cogex.extract.anatomy import Anatomy, plain_logits, sample_tokens
 from cogex.extract.forward import Inputs, forward
 from cogex.extract.packing import Indices, Tokens, batch_groups, build_tree, tree_groups
+from cogex.extract.tiles import Tile, TiledMask
+from cogex.extract.transfer import upload
 
 Path = Literal["tree", "batch", "single"]
+
+#: The nodes in a tile of attention. A GPU needs larger ones to be kept busy.
+_TILE = {"cpu": 64}
+_GPU_TILE = 512
 
 
 @dataclass(frozen=True)
@@ -62,8 +68,8 @@ class Runner(ABC):
 def pad(prompts: Sequence[Tokens], device: torch.device) -> tuple[Inputs, list[Indices]]:
     """A batch padded on the right, where no real token sees the padding or shifts position."""
     width = max(map(len, prompts))
-    ids = torch.tensor([p + p[-1:] * (width - len(p)) for p in prompts], device=device)
-    mask = torch.tensor([[1] * len(p) + [0] * (width - len(p)) for p in prompts], device=device)
+    ids = upload(np.array([p + p[-1:] * (width - len(p)) for p in prompts]), device)
+    mask = upload(np.array([[1] * len(p) + [0] * (width - len(p)) for p in prompts]), device)
     paths = [row * width + np.arange(len(prompt)) for row, prompt in enumerate(prompts)]
     return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, paths
 
@@ -78,25 +84,6 @@ class BatchRunner(Runner):
         return batch_groups(prompts, self.pass_tokens)
 
 
-@dataclass
-class Canopy:
-    """A tree's keys and values, as one sequence, and the position of each."""
-
-    cache: DynamicCache
-    positions: torch.Tensor
-
-    def select(self, nodes: torch.Tensor) -> "Canopy":
-        """A new canopy of these nodes."""
-        cache = DynamicCache()
-        for i, layer in enumerate(self.cache.layers):
-            keys, values = layer.keys, layer.values  # type: ignore[union-attr]
-            assert keys is not None
-            assert values is not None
-            at = nodes.to(keys.device)
-            cache.update(keys.index_select(2, at), values.index_select(2, at), i)
-        return Canopy(cache, self.positions[nodes])
-
-
 class TreeRunner(Runner):
     """Runs prompts as one sequence in which each token sees only its ancestors.
 
@@ -105,62 +92,76 @@ class TreeRunner(Runner):
 
     def __init__(self, anatomy: Anatomy, pass_tokens: int, trunk: Tokens) -> None:
         super().__init__(anatomy, pass_tokens)
-        self.trunk = trunk
         # Releases of transformers differ in what they call this argument.
         keywords = inspect.signature(anatomy.model.forward).parameters
         self._cache_keyword = "cache" if "cache" in keywords else "past_key_values"
-        self._trunk = Canopy(DynamicCache(), torch.empty(0, dtype=torch.long, device=self.device))
+        self.trunk: Tokens = []
+        self._trunk: list[tuple[torch.Tensor, torch.Tensor]] = []
         if trunk:
-            inputs, paths, _ = self.graft(self._trunk, [trunk], 0)
+            inputs, paths = self.pack([trunk])
             forward(anatomy, inputs, layers=[len(anatomy.blocks)], spans=[paths[0][-1:]])
+            self.trunk, self._trunk = trunk, self.keys_and_values(inputs)
 
-    def canopy(self) -> Canopy:
-        """A fresh canopy that holds the trunk."""
-        return self._trunk.select(torch.arange(len(self.trunk), device=self.device))
-
-    def pack(self, prompts: Sequence[Tokens]) -> tuple[Inputs, list[Indices]]:
-        return self.graft(self.canopy(), prompts, len(self.trunk))[:2]
-
-    def graft(
-        self, canopy: Canopy, prompts: Sequence[Tokens], stem: int
-    ) -> tuple[Inputs, list[Indices], torch.Tensor]:
-        """Add prompts whose first `stem` tokens are the canopy's first nodes.
-
-        Returns the model's arguments, the prompts' paths, and which nodes each new node sees.
-        """
+    def pack(self, prompts: Sequence[Tokens], filler: int = 0) -> tuple[Inputs, list[Indices]]:
+        """`filler` masked copies of the trunk's nodes make the tree wider, at little cost."""
+        stem = len(self.trunk)
         tree = build_tree([prompt[stem:] for prompt in prompts])
-        tokens, depths, ends = torch.from_numpy(np.stack([tree.tokens, tree.depths, tree.ends])).to(
-            self.device
-        )
+        tokens, depths, ends = upload(np.stack([tree.tokens, tree.depths, tree.ends]), self.device)
+        old = torch.arange(stem + filler, device=self.device)
+        copied = old % max(stem, 1)
+        cache = DynamicCache()
+        for i, (keys, values) in enumerate(self._trunk):
+            at = copied.to(keys.device)
+            cache.update(keys.index_select(2, at), values.index_select(2, at), i)
         node = torch.arange(len(tokens), device=self.device)
-        old = torch.arange(len(canopy.positions), device=self.device) < stem
         new = (node <= node[:, None]) & (node[:, None] < ends)
-        visible = torch.cat([old.expand(len(node), -1), new], dim=1)
-        return self.grow(canopy, tokens, depths + stem, visible), tree.paths, visible
+        visible = torch.cat([(old < stem).expand(len(node), -1), new], dim=1)
+        positions = torch.cat([copied, stem + depths])
+        tiles = [
+            (rows, upload(np.concatenate([np.arange(stem), len(old) + seen]), self.device))
+            for rows, seen in tree.tiles(_TILE.get(self.device.type, _GPU_TILE))
+        ]
+        inputs = self.arguments(cache, tokens[None], positions[None], visible[None], tiles)
+        return inputs, tree.paths
 
-    def grow(
-        self, canopy: Canopy, tokens: torch.Tensor, positions: torch.Tensor, visible: torch.Tensor
+    def arguments(
+        self,
+        cache: DynamicCache,
+        tokens: torch.Tensor,
+        keys: torch.Tensor,
+        visible: torch.Tensor,
+        tiles: Sequence[Tile] = (),
     ) -> Inputs:
-        """The arguments that add tokens to a canopy. `visible` is (new node, all nodes)."""
-        canopy.positions = keys = torch.cat([canopy.positions, positions])
+        """The model's arguments that add `tokens`, (row, new), to a cache.
+
+        `keys`, (row, key), is the position of every token, the new ones last, and `visible` is
+        (row, new, key).
+        """
+        positions = keys[:, -tokens.shape[1] :]
+        query, key = positions[:, :, None], keys[:, None]
         dtype = self.anatomy.model.dtype
         masks = {}
         for kind, window in self.anatomy.limits.windows.items():
             seen = visible
             if window and kind == "chunked_attention":
-                seen = seen & (positions[:, None] // window == keys // window)
+                seen = seen & (query // window == key // window)
             elif window:
-                seen = seen & (keys > positions[:, None] - window)
+                seen = seen & (key > query - window)
             # Additive, since eager attention would add a boolean mask to the scores as 0 and 1.
             mask = torch.full(seen.shape, torch.finfo(dtype).min, dtype=dtype, device=self.device)
-            masks[kind] = mask.masked_fill_(seen, 0)[None, None]
+            mask = mask.masked_fill_(seen, 0)[:, None]
+            masks[kind] = TiledMask.of(mask, tiles) if tiles else mask
         return {
-            "input_ids": tokens[None],
-            "position_ids": positions[None],
+            "input_ids": tokens,
+            "position_ids": positions,
             "attention_mask": masks if len(masks) > 1 else next(iter(masks.values())),
-            self._cache_keyword: canopy.cache,
+            self._cache_keyword: cache,
             "use_cache": True,
         }
+
+    def keys_and_values(self, inputs: Inputs) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Of each layer, after a pass has run: (1, head, node, feature), the trunk first."""
+        return [(layer.keys, layer.values) for layer in inputs[self._cache_keyword].layers]
 
     def _groups(self, prompts: Sequence[Tokens]) -> Iterator[list[int]]:
         return tree_groups([prompt[len(self.trunk) :] for prompt in prompts], self.pass_tokens)

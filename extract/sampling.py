@@ -19,9 +19,10 @@ def distribution(scores: torch.Tensor, sampling: Sampling) -> tuple[torch.Tensor
     Top-p looks only at what top-k kept, which saves sorting the whole vocabulary.
     """
     k = min(sampling.top_k or scores.shape[1], scores.shape[1])
-    floor = scores.topk(k).values[:, -1:]
-    # Tokens that tie with the k-th stay in, as they do in transformers.
-    values, tokens = scores.topk(int((scores >= floor).sum(1).max()))
+    values, tokens = scores.topk(min(k + 1, scores.shape[1]))
+    floor = values[:, k - 1 : k]
+    if (values[:, k:] == floor).any():  # Tokens that tie with the k-th stay in, as in transformers.
+        values, tokens = scores.topk(int((scores >= floor).sum(1).max()))
     values = values.masked_fill(values < floor, -torch.inf) / sampling.temperature
     if sampling.top_p < 1:
         dropped = values.softmax(1).flip(1).cumsum(1).flip(1) <= 1 - sampling.top_p

@@ -17,6 +17,7 @@ from cogex.extract.anatomy import Anatomy, block_output, sample_tokens
 from cogex.extract.forward import Inputs, forward
 from cogex.extract.packing import Indices, Tokens
 from cogex.extract.precision import TOLERANCE, in_float32, relative_errors
+from cogex.extract.rows import Rows
 from cogex.extract.runners import BatchRunner, Path, Runner, TreeRunner, pad
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class Reach:
     extent: int
     #: The opening that all prompts share, and of which no state or logit is read.
     trunk: Tokens
+    #: Whether replies grow from the prompts.
+    replies: bool = False
 
 
 def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
@@ -54,14 +57,26 @@ def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
     ]
     device = anatomy.model.device
 
-    def tree() -> tuple[Inputs, list[Indices]]:
+    def tree() -> torch.Tensor:
         runner = TreeRunner(anatomy, 0, stem)
-        # Masked copies of the stem stand for the rest of the largest tree, at little cost.
-        copies = torch.arange(max(reach.extent - depth, _STEM), device=device) % _STEM
-        return runner.graft(runner.canopy().select(copies), prompts, _STEM)[:2]
+        filler = max(reach.extent - depth - _STEM, 0)
+        if not reach.replies:
+            return _states(anatomy, *runner.pack(prompts, filler))
+        # Each prompt's last token is added as a reply's would be.
+        inputs, paths = runner.pack([prompt[:-1] for prompt in prompts], filler)
+        earlier = _states(anatomy, inputs, paths, _TAIL - 1)
+        rows = Rows(runner, [len(prompt) - 1 for prompt in prompts], 1)
+        rows.fill(inputs, paths)
+        step = rows.extend(torch.tensor([prompt[-1] for prompt in prompts], device=device))
+        last = _states(anatomy, step, list(np.arange(len(prompts))[:, None]), 1)
+        return torch.cat([earlier, last], dim=1)
+
+    def batch() -> torch.Tensor:
+        return _states(anatomy, *pad(prompts, device))
 
     def alone() -> torch.Tensor:
-        return torch.cat([_states(anatomy, *pad([prompt], device)) for prompt in prompts], dim=1)
+        each = [_states(anatomy, *pad([prompt], device)) for prompt in prompts]
+        return torch.stack(each, dim=2).flatten(1, 2)
 
     @functools.cache
     def allowance() -> torch.Tensor:
@@ -69,9 +84,9 @@ def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
             noise = relative_errors(alone(), expected).amax(1).cummax(0).values
         return (_NOISE_MARGIN * noise).clamp(TOLERANCE, _NOISIEST)
 
-    def find_fault(pack: Callable[[], tuple[Inputs, list[Indices]]]) -> str | None:
+    def find_fault(run: Callable[[], torch.Tensor]) -> str | None:
         try:
-            errors = relative_errors(_states(anatomy, *pack()), expected).amax(1)
+            errors = relative_errors(run(), expected).amax(1)
         except Exception as failure:  # Architectures refuse a tree in every possible way.
             if is_out_of_memory(failure):
                 raise
@@ -86,7 +101,7 @@ def choose_path(anatomy: Anatomy, reach: Reach) -> Path:
         expected = alone()
         if not (fault := find_fault(tree)):
             return "tree"
-        path: Path = "single" if find_fault(lambda: pad(prompts, device)) else "batch"
+        path: Path = "single" if find_fault(batch) else "batch"
     how = "plain batches" if path == "batch" else "one prompt at a time"
     log.info(f"This model fails the prefix-tree check ({fault}), so it runs slower, on {how}.")
     return path
@@ -103,9 +118,11 @@ def make_runner(anatomy: Anatomy, path: Path, pass_tokens: int, reach: Reach) ->
     return BatchRunner(anatomy, pass_tokens if path == "batch" else 1)
 
 
-def _states(anatomy: Anatomy, inputs: Inputs, paths: Sequence[Indices]) -> torch.Tensor:
-    """Every layer's states at the last few tokens of each prompt."""
-    spans = list(np.concatenate([path[-_TAIL:] for path in paths])[:, None])
+def _states(
+    anatomy: Anatomy, inputs: Inputs, paths: Sequence[Indices], count: int = _TAIL
+) -> torch.Tensor:
+    """Every layer's states at the last few tokens: each prompt's earliest, then each one's next."""
+    spans = list(np.stack([path[-count:] for path in paths], axis=1).reshape(-1, 1))
     states = forward(anatomy, inputs, layers=range(len(anatomy.blocks) + 1), spans=spans).states
     assert states is not None
     return states

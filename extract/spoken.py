@@ -1,5 +1,6 @@
 """The strategies in which the model writes a reply."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping
@@ -12,12 +13,13 @@ from cogex.extract.anatomy import Anatomy, find_limits
 from cogex.extract.asking import AskingJob, Request
 from cogex.extract.checkpoint import Checkpoint, Proven
 from cogex.extract.decoding import Decoder, Reply
-from cogex.extract.jobs import default_pass_tokens, refuse_non_finite
+from cogex.extract.jobs import refuse_non_finite
 from cogex.extract.packing import Tokens
 from cogex.extract.progress import Advance
 from cogex.extract.prompter import Prompter
 from cogex.extract.runners import Runner
 from cogex.extract.selfcheck import Reach
+from cogex.extract.sizing import batch_limits
 from cogex.extract.survey import Encoder, Prompt
 from cogex.questions import templates
 from cogex.questions.examples import Examples
@@ -84,9 +86,9 @@ class SpokenJob(AskingJob):
         return sorted({int(t) for end in ends if end is not None for t in np.ravel(end)})
 
     def reach(self, anatomy: Anatomy, pass_tokens: int) -> Reach:
-        depth = self.survey.longest + self.settings.reply_tokens
-        depth = min(depth, self.context or depth)
-        return Reach(depth, max(_batch_limits(anatomy, pass_tokens)[1], depth), self.survey.trunk)
+        prompts = super().reach(anatomy, pass_tokens)
+        depth = prompts.depth + self.settings.reply_tokens
+        return dataclasses.replace(prompts, depth=min(depth, self.context or depth), replies=True)
 
     def table(self, model: Proven) -> Table:
         settings, layers = self.settings, self._layers(model.anatomy)
@@ -138,9 +140,8 @@ class SpokenJob(AskingJob):
                 places.append((row, variant, number))
                 replies.append(self._reply(questions[row], variant, number, prompt, stops))
 
-        extent = self.reach(anatomy, runner.pass_tokens).extent
-        batch = _batch_limits(anatomy, runner.pass_tokens)[0]
-        decoder = Decoder(runner, self.settings.sampling, layers, batch, extent)
+        limits = batch_limits(anatomy, runner.pass_tokens)
+        decoder = Decoder(runner, self.settings.sampling, layers, *limits)
         for members, reading in decoder.run(replies):
             assert reading.logits is not None
             labels = reading.logits[:, torch.from_numpy(self.label_tokens)].cpu().numpy()
@@ -188,19 +189,3 @@ class SpokenJob(AskingJob):
             found = parse_verdict(match[0]) if self.verdict else parse_answer(match[0], choices)
             return None if found is None else "answer"
         return None
-
-
-def _batch_limits(anatomy: Anatomy, pass_tokens: int) -> tuple[int, int]:
-    """The most replies in a batch, and the most nodes in its tree. Both shrink with the pass.
-
-    On a CPU the tree's attention soon outweighs what a larger batch saves. On CUDA the limit is
-    memory: the float32 keys and values of the check take at most a quarter of the card.
-    """
-    device = anatomy.model.device
-    replies, nodes = 32, 4096
-    if device.type == "cuda":
-        node_bytes = 2 * 4 * len(anatomy.blocks) * anatomy.width
-        memory = torch.cuda.get_device_properties(device).total_memory
-        replies, nodes = 256, min(memory // 4 // node_bytes, 16384)
-    usual = default_pass_tokens(anatomy.width)
-    return max(replies * pass_tokens // usual, 1), nodes * pass_tokens // usual

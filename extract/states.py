@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from transformers import PreTrainedTokenizerBase
 
 from cogex.extract.anatomy import find_limits
 from cogex.extract.checkpoint import Checkpoint, Name, Proven, as_checkpoint
 from cogex.extract.forward import forward
 from cogex.extract.jobs import Job, refuse_non_finite, run_jobs
+from cogex.extract.packing import Indices
 from cogex.extract.progress import Advance
 from cogex.extract.prompter import Prompter
 from cogex.extract.runners import Runner
 from cogex.extract.survey import Encoder, Prompt
+from cogex.extract.transfer import Download
 from cogex.questions import templates
 from cogex.questions.reading import read_questions
 from cogex.schemas.errors import SettingsError
@@ -182,20 +185,41 @@ class StatesJob(Job):
     def compute(self, runner: Runner, rows: slice, advance: Advance) -> Mapping[str, ArrayLike]:
         anatomy, questions = runner.anatomy, self.data.questions[rows]
         layers = self.layers(len(anatomy.blocks))
-        shape = (len(questions), self.choices)
-        hidden = np.full((len(layers), *shape, anatomy.width), np.nan, np.float32)
-        texts = np.full(shape, "", object)
+        texts = np.full((len(questions), self.choices), "", object)
         row, choice, prompts = zip(*self.encoder.encode(questions), strict=True)
         texts[row, choice] = [self.prompter.render(prompt.text) for prompt in prompts]
+        hidden = _Arriving(self.data.name, questions, layers, self.choices, anatomy.width)
         for batch in runner.passes([prompt.tokens for prompt in prompts]):
             members = batch.members
             spans = [path[prompts[i].read] for i, path in zip(members, batch.paths, strict=True)]
             states = forward(anatomy, batch.inputs, layers=layers, spans=spans).states
             assert states is not None
-            values = states.cpu().numpy()
-            for layer, member in np.argwhere(~np.isfinite(values).all(-1))[:1]:
-                culprit = questions[row[members[member]]].id
-                raise refuse_non_finite(f"Layer {layers[layer]}", self.data.name, culprit)
-            hidden[:, np.take(row, members), np.take(choice, members)] = values
+            hidden.parts.append((np.take(row, members), np.take(choice, members), Download(states)))
             advance(len(members) * len(questions) / len(prompts))
         return {"hidden": hidden, "layer": layers, "prompt": texts}
+
+
+@dataclass(frozen=True)
+class _Arriving:
+    """A block's states. Whoever writes them waits for them and checks them; a GPU goes on."""
+
+    dataset: str
+    questions: Sequence[Question]
+    layers: Sequence[int]
+    choices: int
+    width: int
+    #: Each pass's questions, choices and states, (layer, prompt, feature).
+    parts: list[tuple[Indices, Indices, Download]] = field(default_factory=list)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[np.float32]:
+        shape = (len(self.layers), len(self.questions), self.choices, self.width)
+        hidden = np.empty(shape, np.float32)
+        empty = np.ones(shape[1:3], bool)
+        for rows, choices, download in self.parts:
+            values = download.wait()
+            for layer, member in np.argwhere(~np.isfinite(values).all(-1))[:1]:
+                culprit = self.questions[rows[member]].id
+                raise refuse_non_finite(f"Layer {self.layers[layer]}", self.dataset, culprit)
+            hidden[:, rows, choices], empty[rows, choices] = values, False
+        hidden[:, empty] = np.nan
+        return hidden

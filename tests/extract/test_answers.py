@@ -113,9 +113,7 @@ def test_replies_that_end_at_different_times_equal_generate(family, ask, tok):
 def test_shared_tokens_run_once_and_finished_replies_leave(ask, net, tok):
     net.generation_config.eos_token_id = list(range(4, 384, 3))
     passes = []
-    net.model.embed_tokens.register_forward_pre_hook(
-        lambda _, args: passes.append(args[0].shape[1])
-    )
+    net.model.embed_tokens.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
     data = planted.questions(train=4, test=70)
     run = ask(data, strategy="few-shot", shots=3, max_new_tokens=1)
     prompts = [tiny.encode(tok, prompt) for prompt in run["prompt"].values[:, 0]]

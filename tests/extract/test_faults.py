@@ -21,6 +21,7 @@ import xarray as xr
 import cogex
 from cogex.extract import jobs, selfcheck, states
 from cogex.extract.decoding import Decoder
+from cogex.extract.sizing import CPU_PASS_TOKENS
 from cogex.extract.spoken import SpokenJob
 from cogex.extract.states import StatesJob
 from cogex.schemas.errors import ModelError, StoreMismatchError
@@ -250,7 +251,7 @@ def test_a_check_that_runs_out_of_memory_does_not_give_up_the_tree(
     starve(monkeypatch, selfcheck, 400)
     attrs = cogex.extract_states(checkpoint, DATA, tmp_path)["toy"].attrs
     assert attrs["path"] == "tree"
-    assert attrs["pass_tokens"] < jobs.default_pass_tokens(32)
+    assert attrs["pass_tokens"] < CPU_PASS_TOKENS
 
 
 def test_answers_shrink_their_batch(checkpoint, whole, tmp_path, monkeypatch):

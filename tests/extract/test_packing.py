@@ -23,6 +23,17 @@ def test_a_tree_holds_each_prefix_once_and_shows_a_node_its_ancestors(prompts):
 
 
 @seeded
+@given(prompt_lists, st.integers(1, 9))
+def test_tiles_cover_every_node_and_hold_just_what_their_nodes_see(prompts, size):
+    tree = build_tree(prompts)
+    nodes = range(len(tree.tokens))
+    assert [node for rows, _ in tree.tiles(size) for node in nodes[rows]] == list(nodes)
+    for rows, keys in tree.tiles(size):
+        seen = {j for node in nodes[rows] for j in nodes if j <= node < tree.ends[j]}
+        assert keys.tolist() == sorted(seen)
+
+
+@seeded
 @given(prompt_lists, st.integers(1, 30))
 def test_groups_cover_every_prompt_once_within_their_bounds(prompts, budget):
     trees, batches = list(tree_groups(prompts, budget)), list(batch_groups(prompts, budget))

@@ -1,0 +1,67 @@
+"""Keep a tree's attention from growing with the square of its size.
+
+A run of consecutive nodes sees only itself and its first node's ancestors. So attention is taken
+for one such tile at a time, over those keys alone.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+#: A run of queries, and the only keys that any of them sees.
+Tile = tuple[slice, torch.Tensor]
+
+
+class TiledMask(torch.Tensor):
+    """An ordinary additive mask to everything but torch's fused attention, which it splits up.
+
+    No architecture needs to know of it. One that does its own attention just reads the whole mask.
+    """
+
+    tiles: Sequence[Tile]
+
+    @staticmethod
+    def of(mask: torch.Tensor, tiles: Sequence[Tile]) -> "TiledMask":
+        tiled = mask.as_subclass(TiledMask)
+        tiled.tiles = tiles
+        return tiled
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            call = _attend if func is scaled_dot_product_attention else func
+            return call(*args, **kwargs or {})
+
+    @functools.cached_property
+    def pieces(self) -> list[torch.Tensor]:
+        return [self[:, :, rows].index_select(3, keys) for rows, keys in self.tiles]
+
+
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: TiledMask,
+    *args: Any,
+    **options: Any,
+) -> torch.Tensor:
+    if attn_mask.shape[2:] != (query.shape[2], key.shape[2]):
+        return scaled_dot_product_attention(query, key, value, attn_mask, *args, **options)
+    # Token by token, as the model's next step wants them, which saves it a copy.
+    parts = [
+        scaled_dot_product_attention(
+            query[:, :, rows],
+            key.index_select(2, keys),
+            value.index_select(2, keys),
+            piece,
+            *args,
+            **options,
+        ).transpose(1, 2)
+        for (rows, keys), piece in zip(attn_mask.tiles, attn_mask.pieces, strict=True)
+    ]
+    return torch.cat(parts, dim=1).transpose(1, 2)
