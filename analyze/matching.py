@@ -44,7 +44,7 @@ def store_names(trees: Sequence[xr.DataTree], names: Sequence[str] = ()) -> list
     if names:
         if len(set(names)) != len(names) or len(names) != len(trees) or not all(names):
             raise SettingsError(
-                f"Give --name once for each of the {len(trees)} stores, all distinct."
+                f"Give --names a name for each of the {len(trees)} stores, all distinct."
             )
         return list(names)
     models = [

@@ -37,9 +37,8 @@ def make_ids_unique(drafts: Sequence[Draft]) -> None:
 
 
 def warn_of_faults(name: str, questions: Sequence[Question]) -> None:
-    """Warn of missing answers, overlap between splits, and answers that keep to one position."""
+    """Warn of missing answers, and of answers that keep to one position."""
     _warn_of_unlabelled(name, questions)
-    _warn_of_overlap(name, questions)
     keyed = [q.correct for q in questions if q.correct and len(q.correct) > 1]
     places = Counter(str(i + 1) for flags in keyed for i, flag in enumerate(flags) if flag)
     places["last"] = sum(flags[-1] for flags in keyed)
@@ -66,7 +65,7 @@ def _warn_of_unlabelled(name: str, questions: Sequence[Question]) -> None:
             log.warning(f"{name}: no answer on {count} of {sizes[split]} {split} questions: {ids}.")
 
 
-def _warn_of_overlap(name: str, questions: Sequence[Question]) -> None:
+def warn_of_overlap(name: str, questions: Sequence[Question]) -> None:
     by_split = defaultdict(list)
     for question in questions:
         by_split[question.split].append(question)

@@ -12,7 +12,7 @@ from typing import cast
 from cogex.questions import sampling
 from cogex.questions.catalog import Place, load_catalog
 from cogex.questions.cells import plain
-from cogex.questions.checks import make_ids_unique, warn_of_faults
+from cogex.questions.checks import make_ids_unique, warn_of_faults, warn_of_overlap
 from cogex.questions.drafts import Draft
 from cogex.questions.folders import DataFile, find_files
 from cogex.questions.gathering import gather
@@ -96,6 +96,7 @@ def read_questions(
     warn_of_faults(name, questions)
     if limit is not None:
         questions = sampling.sample(questions, limit, split_seed)
+    warn_of_overlap(name, questions)
     return QuestionSet(name, tuple(questions))
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from cogex.questions.catalog import load_catalog
 from cogex.questions.reading import read_questions
 from cogex.questions.roles import resolve_roles, scored_split
 from cogex.questions.templates import default_template
@@ -51,9 +52,12 @@ def read_datasets(study: Study, folder: Path, stores: Sequence[Path]) -> list[Qu
 
 
 def _read(study: Study, entry: DatasetEntry, folder: Path) -> QuestionSet:
-    limit = entry.limit
+    limit, data = entry.limit, beside(folder, entry.data)
+    catalog = [folder / path for path in study.catalog]
+    if data != entry.data and str(entry.data).lower() in load_catalog(catalog):
+        log.warning(f"Reading {folder / str(entry.data)}, not the catalog's dataset of that name.")
     return read_questions(
-        beside(folder, entry.data),
+        data,
         train=beside(folder, entry.train),
         validation=beside(folder, entry.validation),
         test=beside(folder, entry.test),
@@ -62,7 +66,7 @@ def _read(study: Study, entry: DatasetEntry, folder: Path) -> QuestionSet:
         split_seed=entry.split_seed,
         subject=entry.subject,
         shuffle_choices=entry.shuffle_choices,
-        catalog=[folder / catalog for catalog in study.catalog],
+        catalog=catalog,
         options=entry.options,
     )
 

@@ -166,6 +166,14 @@ def test_warnings(write, caplog):
     assert "no answer on 1 of 3 test questions" in caplog.text
 
 
+def test_overlap_is_warned_of_only_in_the_questions_that_are_kept(write, caplog):
+    path = write("a.jsonl", rows(6, split="train") + rows(2, 5, split="test"))
+    read_questions(path, limit={"train": 6})
+    assert "overlap" not in caplog.text
+    read_questions(path, limit={"train": 6, "test": 2})
+    assert "1 of the test questions repeat a train question" in caplog.text
+
+
 def test_a_sound_set_gets_no_warning(write, caplog):
     read_questions(write("a.jsonl", rows(40)))
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -56,6 +56,15 @@ def test_names_and_token_counts_have_short_forms(tmp_path):
     assert [dataset.name for dataset in study.datasets] == ["arc-easy", "mine"]
 
 
+def test_a_folder_that_outranks_a_benchmarks_name_is_said_to(cli, tmp_path):
+    (tmp_path / "arc-easy").mkdir()
+    planted.jsonl(tmp_path / "arc-easy/all.jsonl", planted.questions())
+    (tmp_path / "study.yaml").write_text("checkpoints: [a/b]\ndatasets: [arc-easy]\n")
+    result = cli("run", tmp_path / "study.yaml", "--dry-run")
+    assert result.exit_code == 0
+    assert "arc-easy, not the catalog's dataset of that name" in result.stderr
+
+
 def test_the_examples_are_valid():
     assert {d.data for d in read_study(EXAMPLES / "paper.yaml").datasets} <= set(load_catalog())
     assert all((EXAMPLES / d.data).is_file() for d in read_study(EXAMPLES / "small.yaml").datasets)
