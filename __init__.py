@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from cogex.extract.ablation import ablate as ablate
     from cogex.extract.answers import answer as answer
     from cogex.extract.checkpoint import Checkpoint as Checkpoint
-    from cogex.extract.cluster import keep_workers as keep_workers
+    from cogex.extract.crew import keep_workers as keep_workers
     from cogex.extract.states import extract_states as extract_states
     from cogex.questions.catalog import load_catalog as load_catalog
     from cogex.questions.reading import read_questions as read_questions
@@ -61,7 +61,7 @@ _HOMES = {
     "extract_states": "extract.states",
     "fit_directions": "analyze.directions",
     "gap": "analyze.gap",
-    "keep_workers": "extract.cluster",
+    "keep_workers": "extract.crew",
     "lens": "analyze.lens",
     "load_catalog": "questions.catalog",
     "load_directions": "analyze.directions",

@@ -8,15 +8,15 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import torch
 import xxhash
-from accelerate.utils import extract_model_from_parallel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from cogex.extract import loading
 from cogex.extract.anatomy import Anatomy, find_anatomy, refusal
+from cogex.extract.borrowing import borrowed, unwrapped
 from cogex.extract.head import measure_head
 from cogex.extract.kernels import fast_products
 from cogex.schemas.errors import CogexError, ModelError, SettingsError
@@ -94,7 +94,7 @@ class Checkpoint:
                 raise SettingsError("A model in memory keeps its own revision, dtype and device.")
             if tokenizer is None:
                 raise SettingsError("A model in memory needs its tokenizer: pass `tokenizer=`.")
-            self._given = _unwrapped(model)
+            self._given = unwrapped(model)
             self.name = self._given.name_or_path or type(self._given).__name__
         else:
             self.name = os.fspath(model)
@@ -157,7 +157,7 @@ class Checkpoint:
     def running(self) -> Iterator[Proven]:
         """The proved model, set up for inference, and put back as it was afterwards."""
         model = self._model
-        with _borrowed(model), fast_products(model):
+        with borrowed(model), fast_products(model):
             # A model in memory may have been trained since the last call.
             if self._proven is None or self._given is not None:
                 self._proven = self._prove(model)
@@ -184,7 +184,7 @@ class Checkpoint:
             raise ModelError(f"{self.name} does not fit on this machine's GPUs together. Use more.")
         if self._base[0] == self.name:
             return model
-        return _unwrapped(loading.add_adapter(model, self.name, self._revision))
+        return unwrapped(loading.add_adapter(model, self.name, self._revision))
 
     def _prove(self, model: PreTrainedModel) -> Proven:
         try:
@@ -237,60 +237,6 @@ def find_device(name: str | None) -> torch.device:
     if device.type != "cpu" and not present:
         raise SettingsError(f"torch finds no {device} device here. Use --device {best.type}.")
     return device
-
-
-def _unwrapped(wrapper: torch.nn.Module) -> PreTrainedModel:
-    """The transformers model inside DDP, torch.compile and PEFT. Adapter layers stay in it."""
-    model: Any = extract_model_from_parallel(wrapper, keep_torch_compile=False)
-    if hasattr(model, "get_base_model"):
-        config = model.active_peft_config
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise ModelError(
-                "This adapter works on the prompt, not on the weights, so its states are not the "
-                "model's own. Use the base model, or an adapter such as LoRA."
-            )
-        model = model.get_base_model()
-    if not isinstance(model, PreTrainedModel):
-        raise ModelError(f"{type(model).__name__} is not a transformers model.")
-    return model
-
-
-@contextlib.contextmanager
-def _borrowed(model: PreTrainedModel) -> Iterator[None]:
-    """Turn off all that a training loop turns on: dropout, gradients, autocast, fused kernels."""
-    modes = {module: module.training for module in model.modules()}
-    # Asked to, torch rounds float32 products to TF32 on a GPU and to bfloat16 on a CPU.
-    backends = [getattr(torch.backends, name).matmul for name in ("cuda", "mkldnn")]
-    precisions = [backend.fp32_precision for backend in backends]
-    # Accelerate replaces `forward` with one that casts, and keeps the original beside it.
-    attributes = vars(model)
-    casting = attributes.get("forward") if "_original_forward" in attributes else None
-    # Flash attention takes neither a tree's mask nor the float32 of the checks.
-    attention = model.config._attn_implementation
-    fused = attention not in (None, "eager", "sdpa")
-    try:
-        model.eval()
-        if fused:
-            model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        if casting:
-            attributes["forward"] = attributes["_original_forward"]
-        with (
-            torch.no_grad(),
-            torch.autocast(model.device.type, enabled=False),
-            torch.random.fork_rng(devices=[]),  # Layer drop draws numbers even when it is off.
-        ):
-            yield
-    finally:
-        if fused:
-            model.set_attn_implementation(str(attention))
-        if casting:
-            attributes["forward"] = casting
-        for backend, precision in zip(backends, precisions, strict=True):
-            backend.fp32_precision = precision
-        for module, training in modes.items():
-            module.training = training
 
 
 def _fingerprint(model: PreTrainedModel) -> str:

@@ -6,25 +6,23 @@ loads the model and is sent blocks, so the sending is done by hand.
 
 import contextlib
 import logging
-import os
 import time
 import uuid
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import dask.config
-import torch
 
 from cogex.extract import worker
-from cogex.extract.checkpoint import Checkpoint, Recipe, find_device
+from cogex.extract.checkpoint import Checkpoint, Recipe
+from cogex.extract.crew import POLL_SECONDS, Crew, hired, wait
 from cogex.extract.jobs import Job, question_count, to_do, warn_of_shrinking
 from cogex.extract.progress import Advance, tracked
-from cogex.schemas.errors import CogexError, ModelError, SettingsError, StoreError, require_extra
+from cogex.schemas.errors import CogexError, ModelError, SettingsError, StoreError
 from cogex.schemas.layout import Table
 from cogex.schemas.workers import Workers
 from cogex.store import records
@@ -38,46 +36,7 @@ log = logging.getLogger(__name__)
 #: A job's number and a block's, or None for the output head.
 Item = tuple[int, int] | None
 
-_POLL_SECONDS = 0.5
 _UNSHARED = "Give a store that all machines share: a network folder, or s3://."
-
-
-@dataclass
-class _Crew:
-    client: Any
-    #: The devices of a cluster that was started here.
-    devices: tuple[str, ...]
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)
-    #: For each worker that has a model: the GPUs that it takes, and the device that it loads on.
-    seats: dict[str, tuple[set[str], str]] = field(default_factory=dict)
-
-    def submit(self, address: str, task: Callable[..., object], *arguments: object) -> Any:
-        key = f"cogex-{task.__name__}-{uuid.uuid4().hex}"
-        return self.client.submit(worker.attempt, task, *arguments, key=key, workers=[address])
-
-
-_crews: dict[tuple[object, ...], _Crew] = {}
-
-
-@contextlib.contextmanager
-def keep_workers(workers: Workers) -> Iterator[None]:
-    """Keep a cluster, and each worker's loaded model, from one call to the next.
-
-    with keep_workers(workers):
-        extract_states(checkpoint, data, store, workers=workers)
-        answer(checkpoint, store, workers=workers)
-    """
-    key = (workers.devices, workers.scheduler)
-    if key in _crews or not any(key):
-        yield
-        return
-    require_extra("cluster", "distributed")
-    with _joined(workers.scheduler) if workers.scheduler else _started(workers.devices) as crew:
-        _crews[key] = crew
-        try:
-            yield
-        finally:
-            del _crews[key]
 
 
 def run_on_cluster(
@@ -90,65 +49,8 @@ def run_on_cluster(
     order = worker.Order(recipe, absolute(store), jobs, workers.share)
     # Each worker is sent the questions and the tokenizer, once.
     large = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
-    with keep_workers(workers), dask.config.set(large):
-        _Run(_crews[workers.devices, workers.scheduler], order).finish()
-
-
-@contextlib.contextmanager
-def _joined(address: str) -> Iterator[_Crew]:
-    import distributed
-
-    where = {"scheduler_file" if Path(address).is_file() else "address": address}
-    try:
-        client = distributed.Client(**where, set_as_default=False)  # type: ignore[no-untyped-call]
-    except (OSError, ValueError) as error:
-        raise SettingsError(
-            f"Cannot reach a Dask scheduler at {address}: {error}. Check --scheduler."
-        ) from error
-    crew = _Crew(client, ())
-    with client:
-        try:
-            yield crew
-        finally:
-            if client.status == "running":
-                freed = [crew.submit(seat, worker.release, crew.name) for seat in crew.seats]
-                distributed.fire_and_forget(freed)  # type: ignore[no-untyped-call]
-                for future in freed:  # A busy worker frees its model afterwards.
-                    _wait([future], _POLL_SECONDS * 10)
-
-
-@contextlib.contextmanager
-def _started(devices: tuple[str, ...]) -> Iterator[_Crew]:
-    import distributed
-
-    if devices == ("all",):
-        devices = tuple(worker.accelerators().values())
-        if not devices:
-            raise SettingsError("--devices all finds no GPU here. Leave it out, or give cpu,cpu.")
-    for device in devices:
-        find_device(device)
-    threads = max(torch.get_num_threads() // len(devices), 1)
-    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-    shares = dict.fromkeys(names, os.environ.get("OMP_NUM_THREADS", threads))
-    environment = dict(os.environ)
-    try:
-        with (
-            dask.config.set({"distributed.nanny.pre-spawn-environ": shares}),
-            distributed.LocalCluster(  # type: ignore[no-untyped-call]
-                n_workers=len(devices),
-                threads_per_worker=2,
-                memory_limit=0,
-                host="127.0.0.1",
-                dashboard_address=None,
-                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                silence_logs=logging.CRITICAL,
-            ) as cluster,
-            distributed.Client(cluster, set_as_default=False) as client,  # type: ignore[no-untyped-call]
-        ):
-            yield _Crew(client, devices)
-    finally:
-        for name in {*names, "PYTHONHASHSEED"}.difference(environment):  # Dask sets them here too.
-            os.environ.pop(name, None)
+    with hired(workers) as crew, dask.config.set(large):
+        _Run(crew, order).finish()
 
 
 @dataclass
@@ -167,7 +69,7 @@ class _Hand:
 
 
 class _Run:
-    def __init__(self, crew: _Crew, order: worker.Order) -> None:
+    def __init__(self, crew: Crew, order: worker.Order) -> None:
         self.crew, self.order = crew, order
         self.ticket = uuid.uuid4().hex
         self.packed = zlib.compress(cloudpickle.dumps(order), 1)
@@ -192,7 +94,7 @@ class _Run:
                     self._direct(address, hand)
                 futures = [future for hand in self.hands.values() for future in hand.futures]
                 if futures or self.todo or not self.tables:
-                    _wait(futures, _POLL_SECONDS)
+                    wait(futures, POLL_SECONDS)
         for blocks in self.tables:
             if not all(written(blocks)[self.order.share]):
                 raise StoreError(f"A worker's blocks are not in {blocks.files.name}. {_UNSHARED}")
@@ -286,14 +188,6 @@ def free_seat(gpus: dict[str, str], taken: set[str], recipe: Recipe) -> tuple[se
     return next((({gpu}, device) for gpu, device in gpus.items() if gpu not in taken), None)
 
 
-def _wait(futures: list[Any], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        time.sleep(0.01)
-        if any(future.done() for future in futures):
-            return
-
-
 def _result(future: Any) -> list[Any]:
     """A task's one result, or none if it is not done or was lost with its worker."""
     from distributed import KilledWorker
@@ -301,7 +195,7 @@ def _result(future: Any) -> list[Any]:
     if future is None or not future.done():
         return []
     try:
-        result = future.result(_POLL_SECONDS * 20)
+        result = future.result(POLL_SECONDS * 20)
     except Exception as error:
         ours = isinstance(error, TimeoutError) and future.status != "error"
         if ours or isinstance(error, KilledWorker):

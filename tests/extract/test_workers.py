@@ -17,7 +17,8 @@ import torch
 
 import cogex
 from cogex.extract.checkpoint import Recipe
-from cogex.extract.cluster import free_seat, keep_workers
+from cogex.extract.cluster import free_seat
+from cogex.extract.crew import keep_workers
 from cogex.schemas.errors import SettingsError, StoreMismatchError
 from cogex.schemas.workers import Workers
 from cogex.store.summary import store_fingerprint, store_info
