@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 SOURCES := __init__.py cli.py analyze commands extract questions report schemas store study
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint benchmark
 
 install: $(VENV)/.installed
 
@@ -27,3 +27,12 @@ lint: install
 	ln -sf $(abspath $(SOURCES)) build/lint/cogex
 	cd build/lint && $(BIN)/mypy --config-file ../../pyproject.toml --explicit-package-bases cogex
 	cd build/lint && $(BIN)/lint-imports --no-logo ../../pyproject.toml
+
+# The tools that cogex is timed against need other versions, so they get their own environment.
+benchmark: install build/peers/.installed
+	$(BIN)/python benchmarks/speed --peers build/peers/bin/python $(ARGS)
+
+build/peers/.installed: benchmarks/speed/peers.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/pip install --quiet --requirement $<
+	touch $@

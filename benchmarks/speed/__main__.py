@@ -1,0 +1,64 @@
+"""Time cogex beside other ways of doing the same work, and print the table in docs/speed.md.
+
+    make benchmark                            installs the peers, and runs all of it
+    python benchmarks/speed --device cuda     a 7B-shaped model with random weights
+
+Nothing else should run meanwhile.
+"""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import answering
+import click
+import extracting
+import probing
+import torch
+from bench import RANDOM, Bench
+
+PARTS = {
+    "arc": extracting.arc_rows,
+    "race": extracting.race_rows,
+    "samples": answering.sampling_rows,
+    "likelihood": answering.likelihood_rows,
+    "ablate": answering.ablation_rows,
+    "probe": lambda bench: probing.pca_rows(bench.rounds),
+    "size": extracting.size_rows,
+    "scaling": extracting.scaling_rows,
+    "probe-scaling": lambda bench: probing.probe_scaling_rows(bench.rounds),
+    "feed": extracting.feed_rows,
+}
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@click.command(help=__doc__)
+@click.option("--device", default="cpu")
+@click.option("--model", help=f"A Llama, or {RANDOM}. Default: that on CUDA, otherwise {SMALL}.")
+@click.option("--arc", default="arc-easy", help="A local copy of ARC-Easy.")
+@click.option("--race", default="race", help="A local copy of RACE-high.")
+@click.option("--peers", help="A Python that has benchmarks/speed/peers.txt installed.")
+@click.option("--only", multiple=True, type=click.Choice(list(PARTS)))
+@click.option("--rounds", default=3)
+@click.option("--scale", type=float, help="Multiplies the questions. Default: 1, or 20 on CUDA.")
+def main(device, model, arc, race, peers, only, rounds, scale):
+    logging.getLogger("cogex").setLevel(logging.ERROR)
+    cuda = device.startswith("cuda")
+    model, scale = model or (RANDOM if cuda else SMALL), scale or (20 if cuda else 1)
+    hardware = torch.cuda.get_device_name(device) if cuda else f"{torch.get_num_threads()} threads"
+    click.echo(f"{model} on {hardware}, torch {torch.__version__}\n")
+    click.echo("| work | beside | cogex | from | agreement | aim |\n|---|---|---|---|---|---|")
+    bench = Bench(model, device, arc, race, peers, rounds, scale, Path())
+    for part in only or PARTS:
+        with tempfile.TemporaryDirectory() as folder:
+            bench.folder = Path(folder)
+            for row in PARTS[part](bench):
+                aim = f"{row.aim}: {'met' if row.reached else 'missed'}" if row.aim else ""
+                cells = (row.work, row.beside, row.result, row.detail, row.agreement, aim)
+                click.echo(f"| {' | '.join(cells)} |")
+    if "budget" in vars(bench):
+        click.echo(f"\nThe baseline was fastest on batches of {bench.budget} tokens.")
+
+
+if __name__ == "__main__":
+    main()
