@@ -1,10 +1,11 @@
-"""Run model work on a store, block by block: resume it, and write while the next block computes."""
+"""Run model work on a store, block by block: resume it, and write while later blocks compute."""
 
 import contextlib
 import gc
 import logging
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -37,6 +38,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FASTEST_FIRST: tuple[Path, ...] = ("tree", "batch", "single")
+#: How many blocks may be written at once. A GPU makes them faster than one thread writes them.
+_WRITERS = 4
 
 
 class Job(ABC):
@@ -201,19 +204,19 @@ def fill(claim: Claim, share: slice) -> None:
     if not (pending := to_do(job, blocks, share)):
         return
     start, questions = time.monotonic(), question_count(blocks.table, pending)
-    writing: Future[None] | None = None
-    with ThreadPoolExecutor(1) as scribe, tracked(job.description, questions) as advance:
+    writing: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(_WRITERS) as writers, tracked(job.description, questions) as advance:
         for block in pending:
             if blocks.is_done(block):  # By another run of the same command.
                 advance(question_count(blocks.table, [block]))
                 continue
             values, note = claim.compute(block, advance)
-            if writing:
-                writing.result()
-            writing = scribe.submit(blocks.write, block, values, note)
+            while writing and (writing[0].done() or len(writing) == _WRITERS):
+                writing.popleft().result()
+            writing.append(writers.submit(blocks.write, block, values, note))
             del values
-        if writing:
-            writing.result()
+        for write in writing:
+            write.result()
     seconds = time.monotonic() - start
     log.info(f"{job.description}: {questions} questions in {seconds:.1f} s ({claim.path} path).")
 

@@ -36,7 +36,7 @@ from cogex.store.reading import open_questions, open_store, states_tables
 Data = Name | QuestionSet
 
 _CHUNK_VALUES = 2**20  # 4 MB reads about twice as fast as 1 MB.
-_LARGEST_BLOCK = 128  # An interrupted run loses at most this many questions.
+_LARGEST_BLOCK = 128  # An interrupted run loses the blocks that are not yet written.
 
 
 def extract_states(

@@ -24,7 +24,8 @@ from cogex.extract.decoding import Decoder
 from cogex.extract.sizing import CPU_PASS_TOKENS
 from cogex.extract.spoken import SpokenJob
 from cogex.extract.states import StatesJob
-from cogex.schemas.errors import ModelError, StoreMismatchError
+from cogex.schemas.errors import ModelError, StoreError, StoreMismatchError
+from cogex.store.blocks import Blocks
 from cogex.store.copying import copy_store
 from cogex.store.files import LocalFiles
 from cogex.store.summary import store_info
@@ -89,6 +90,7 @@ def test_a_stop_at_every_write_in_turn(work, whole, tmp_path, monkeypatch, compu
         return write(path, data)
 
     with monkeypatch.context() as patch:
+        patch.setattr(jobs, "_WRITERS", 1)  # A folder cannot be copied while others write in it.
         patch.setattr(Path, "write_bytes", torn)
         work(tmp_path / "store")
     expected = stored.contents(whole)
@@ -120,6 +122,26 @@ def test_a_full_disk(cli, extract, work, whole, monkeypatch, place):
     assert stored.contents(work(extract[-1])) == stored.contents(whole)
 
 
+def test_a_slow_write_that_fails_loses_no_later_block(work, whole, tmp_path, monkeypatch, computed):
+    write, overtaken = Blocks.write, threading.Event()
+
+    def slow(self, block, *rest):
+        if (self.table.kind, block) == ("states", 0):
+            assert overtaken.wait(60)
+            raise StoreError("The server hung up.")
+        write(self, block, *rest)
+        if (self.table.kind, block) == ("states", 2):
+            overtaken.set()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Blocks, "write", slow)
+        with pytest.raises(StoreError, match="hung up"):
+            work(tmp_path)
+    computed.clear()
+    assert stored.contents(work(tmp_path)) == stored.contents(whole)
+    assert computed == [("states", 0), ("answers", 0)]
+
+
 def test_ctrl_c_keeps_the_block_being_written(cli, extract, work, whole, monkeypatch):
     compute = StatesJob.compute
 
@@ -140,7 +162,7 @@ def test_ctrl_c_keeps_the_block_being_written(cli, extract, work, whole, monkeyp
 
 
 def test_two_runs_of_one_command_in_step(folder, whole, tmp_path, monkeypatch):
-    checkpoints, gate = [cogex.Checkpoint(folder) for _ in range(2)], threading.Barrier(2)
+    checkpoints, gates = [cogex.Checkpoint(folder) for _ in range(2)], {}
     for checkpoint in checkpoints:
         with checkpoint.running():
             assert checkpoint.tokenizer
@@ -148,7 +170,7 @@ def test_two_runs_of_one_command_in_step(folder, whole, tmp_path, monkeypatch):
 
     def together(self, key, data):
         if "states_digest/c/" in key:
-            gate.wait(60)
+            gates.setdefault(key, threading.Barrier(2)).wait(60)
         create(self, key, data)
 
     monkeypatch.setattr(LocalFiles, "create", together)
