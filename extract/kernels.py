@@ -1,7 +1,8 @@
-"""Faster float32 matrix products on AMD processors.
+"""Faster float32 matrix products on AMD processors with AVX-512.
 
-torch gives them to MKL, which leaves half of an AMD core's speed unused. torch also holds oneDNN,
-which does the same float32 arithmetic with the core's widest instructions.
+torch gives them to MKL, which leaves half of such a core's speed unused. torch also holds oneDNN,
+which does the same float32 arithmetic with the core's widest instructions. With only AVX2, the two
+are equally fast.
 """
 
 import contextlib
@@ -17,7 +18,8 @@ _SMALLEST = 2**16
 
 def prefers_onednn() -> bool:
     cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    return "AMD" in cpu.get("cpu_name", "") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    wide_amd = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+    return wide_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
