@@ -15,6 +15,7 @@ datasets:
 strategies:
   - zero-shot
   - likelihood
+  - {strategy: zero-shot, chat: true, checkpoints: instruct}  # As it was tuned to be asked.
   - {strategy: few-shot, datasets: arc-easy}
   - {strategy: verdict, datasets: arc-easy}
   - {strategy: magic, datasets: arc-easy}

@@ -141,6 +141,7 @@ class StrategyEntry(RunEntry):
     shots: int | None = None
     sentence: str | None = None
     samples: int | None = None
+    chat: bool | None = None
 
     def settings(self) -> AnswerSettings:
         given = self.model_dump(exclude_none=True, exclude={"checkpoints", "datasets"})

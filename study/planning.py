@@ -11,7 +11,7 @@ from cogex.questions.templates import default_template
 from cogex.schemas.drops import spell_drops
 from cogex.schemas.errors import CogexError, QuestionsError, StoreError, StoreMismatchError
 from cogex.schemas.questions import QuestionSet
-from cogex.schemas.settings import ExtractSettings
+from cogex.schemas.settings import AnswerSettings, ExtractSettings
 from cogex.schemas.study import AblationEntry, CheckpointEntry, DatasetEntry, Study
 from cogex.schemas.work import Work
 from cogex.store.questions import stored_questions
@@ -92,12 +92,20 @@ def wanted_work(
         for run in (*study.strategies, *study.ablations):
             if not run.applies(checkpoint.name, data.name):
                 continue
-            asking = run.settings().model_copy(update={"split": split, "shorten": extract.shorten})
+            asking = run.settings()
+            # As in `answer`, a run's name spells its prompt mode only where that is unusual.
+            own = None if asking.chat == _usual_chat(states, asking) else asking.chat
+            changes = {"split": split, "shorten": extract.shorten, "chat": own}
+            asking = asking.model_copy(update=changes)
             if isinstance(run, AblationEntry):
                 work.append(Work(data, states, asking, spell_drops(run.drop), run.gradients))
             else:
                 work.append(Work(data, states, asking))
     return list({item.group: item for item in work}.values())
+
+
+def _usual_chat(states: ExtractSettings, asking: AnswerSettings) -> bool:
+    return bool(states.chat) and asking.strategy != "likelihood"
 
 
 def check_askable(work: Sequence[Work]) -> None:
@@ -159,7 +167,7 @@ def _settings(item: Work, blocks: int) -> dict[str, object]:
         }
     return {
         "strategy": asking.strategy,
-        "chat": states.chat and asking.strategy != "likelihood",
+        "chat": _usual_chat(states, asking) if asking.chat is None else asking.chat,
         "limit": asking.limit,
         "rotate": asking.rotate,
         "max_new_tokens": asking.reply_tokens,

@@ -96,6 +96,18 @@ def test_a_second_run_does_no_model_work_and_no_analysis(again):
     assert (loaded, after) == ([], before)
 
 
+def test_a_strategy_can_ask_one_checkpoint_through_its_chat_template(again):
+    folder, loaded = again
+    plain = STUDY["strategies"][0]
+    both = [plain | {"chat": False}, plain | {"chat": True, "checkpoints": "epoch3"}]
+    for _ in range(2):
+        assert not run(folder, strategies=both).failures
+    assert loaded == ["epoch3"]
+    runs = cogex.open_store(folder / "study/stores/epoch3.zarr")["toy/answers"]
+    assert "<|bot|>" in runs["zero-shot_max-new-tokens-3_chat"]["prompt"].values[0, 0]
+    assert "<|bot|>" not in runs["zero-shot_max-new-tokens-3"]["prompt"].values[0, 0]
+
+
 def test_additions_cost_only_themselves_and_a_failure_loses_no_other(again, cli):
     folder, loaded = again
     tiny.save(folder / "epoch4", seed=4)
