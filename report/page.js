@@ -45,6 +45,12 @@
     return make("span", right(series, i) ? "right" : "wrong", `${mark} ${pick}`);
   }
 
+  // A likelihood has a pick and no reply. A model that ends its reply at once has neither.
+  function reply(run, i) {
+    const text = run?.reply[i]?.trim() ?? "";
+    return text === "" && run?.credit[i] === 0 && run.pick[i] < 0 ? make("em", "", "empty") : text;
+  }
+
   function card({ dataset, checkpoint, known, said }, i) {
     const [id, context, question, choices, correct] = dataset.questions[i];
     const titles = ["checkpoint", "probe's pick", "answer read", "reply"];
@@ -55,7 +61,7 @@
         own.name,
         verdict(probe, i, choices, "a tie"),
         verdict(run, i, choices, "none"),
-        run?.reply[i]?.trim() ?? "",
+        reply(run, i),
       ];
       const cells = values.map((value) => make("td", "", value));
       cells.forEach((cell, k) => (cell.dataset.label = titles[k]));

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cogex.report.findings import gap_finding, probe_finding, share
+from cogex.report.findings import gap_finding, probe_finding, share, span
 from cogex.report.records import Plain, first_gaps, gap_records, probe_records
 from cogex.report.results import Measured, Results
 
@@ -51,16 +51,27 @@ def findings(results: Results) -> dict[str, list[str]]:
         name, gaps = measured.data.name, _first_gaps(measured)
         lines = []
         if measured.runs:
-            said = gap_records(measured.main)[0]["strategies"][0]
+            said, *others = gap_records(measured.main)[0]["strategies"]
             lines.append(
                 f"Asked {said['strategy']}, {measured.checkpoint} scores {share(said['accuracy'])} "
                 f"on {said['asked']} questions, where guessing scores {share(said['guess'])}; "
                 f"{said['unreadable']:.0%} of its replies hold no readable answer."
             )
+            lines += [_best_other(others)] if others else []
         for i, probe in enumerate(probe_records(measured.main)):
             lines.append(f"{probe_finding(probe)} {gap_finding(probe, gaps[i]) if gaps else ''}")
         found[name] = [*map(str.strip, lines), *_changes(results, name)]
     return found
+
+
+def _best_other(strategies: Sequence[Plain]) -> str:
+    """Judged against guessing, which any of several samples makes easy."""
+    best = max(strategies, key=lambda said: said["accuracy"] - said["guess"])
+    return (
+        f"Of the other ways to ask, {best['strategy']} does best against guessing "
+        f"({share(best['guess'])}), with {share(best['accuracy'])} "
+        f"(95% interval {span(best['interval'])})."
+    )
 
 
 def _changes(results: Results, dataset: str) -> list[str]:

@@ -146,6 +146,15 @@ def test_the_headline_claims_no_more_than_the_evidence(strengths, replies, sente
     assert headline(results).endswith(sentence)
 
 
+def test_the_summary_names_the_other_strategy_that_does_best_against_guessing(tmp_path):
+    store = planted.store(tmp_path / "store", DATA, planted.states(DATA))
+    planted.answers(store, DATA, ["Well,"] * 40)
+    planted.answers(store, DATA, [f"{r + 1}" for r in RIGHT[:30]] + ["Well,"] * 10, "magic")
+    planted.answers(store, DATA, [[list("12341234")]] * 40, "repeated")
+    results = cogex.write_report(store, tmp_path / "report.html", method="pca", analyses=())
+    assert "magic does best against guessing (0.250), with 0.750" in findings(results)["toy"][1]
+
+
 def test_a_large_browser_is_cut_to_its_budget_and_says_so(report):
     whole, note = browser.browser_data(report[1], budget=10**6)
     assert not note
