@@ -38,8 +38,10 @@ class Race:
 
     def row(self, work, side, agreement, aim=None):
         ratio = self.ratio(side)
-        detail = f"{self.median('cogex'):.1f} s against {self.median(side):.1f} s"
-        detail += " (one round)" if len(self.seconds[side]) < len(self.seconds["cogex"]) else ""
+        rounds = len(self.seconds[side])
+        ours = statistics.median(self.seconds["cogex"][:rounds])
+        detail = f"{ours:.1f} s against {self.median(side):.1f} s"
+        detail += " (one round)" if rounds < len(self.seconds["cogex"]) else ""
         reached = aim and ratio >= aim
         return Row(
             work, side, f"{ratio:.2f}x", detail, agreement, f"{aim}x" if aim else "", reached
