@@ -88,11 +88,11 @@ def _says(
         run = chosen[name]
         _, asked, at = np.intersect1d(run["question_index"].values, scored, return_indices=True)
         if not len(at):
-            log.warning(f"{node.name}: {name} answers none of the scored questions; see --split.")
+            log.warning(f"{name} answers none of the scored questions of {node.name}; see --split.")
             continue
         chat = run.attrs["chat"]
         if chat != node.attrs.get("chat", chat) and run.attrs["strategy"] != "likelihood":
-            log.warning(f"{node.name}: {name} and the states differ in their use of --chat.")
+            log.warning(f"{name} and the states of {node.name} differ in their use of --chat.")
         for key, measure in measures(name, run, asked, [questions[i] for i in at]).items():
             rows[key] = _row(measure, at, cluster, seed).assign(kind=run.attrs["strategy"])
     if not rows:

@@ -132,7 +132,7 @@ def _lens(
     if not roles:
         return result
     if run.attrs["chat"] != node.attrs["chat"]:
-        log.warning(f"{data.name}: {name} and the states differ in their use of --chat.")
+        log.warning(f"{name} and the states of {data.name} differ in their use of --chat.")
     knows = probe_unless_known(node, data, dataclasses.replace(roles, score=kept), recipe, known)
     return _beside(result, knows).assign_attrs(backend=knows.attrs["backend"])
 
