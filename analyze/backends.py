@@ -12,6 +12,7 @@ import numpy as np
 from scipy.sparse.linalg import LinearOperator, eigsh
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
+from threadpoolctl import threadpool_limits
 
 from cogex.analyze.scoring import Array
 from cogex.analyze.states import cached_parts
@@ -59,7 +60,8 @@ class Backend:
         return model.set_params(**{"alpha": 1 / c} if "alpha" in model.get_params() else {"C": c})
 
     def umap(self, rows: Array, neighbours: int, min_dist: float, seed: int) -> Array:
-        with warnings.catch_warnings():
+        # Starting numba resets OpenMP's thread count, which the caller's torch shares: put it back.
+        with threadpool_limits(), warnings.catch_warnings():
             warnings.simplefilter("ignore", ImportWarning)  # For the parts that need TensorFlow.
             umap = import_module("umap")
         model = umap.UMAP(n_neighbors=neighbours, min_dist=min_dist, random_state=seed, n_jobs=1)

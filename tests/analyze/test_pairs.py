@@ -2,6 +2,9 @@
 
 import csv
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import planted
@@ -159,6 +162,17 @@ def test_umap_keeps_two_distant_blobs_apart(tmp_path, backend):
     right = result["correct"].values
     assert (right[near] == right[:, None]).all()
     assert (result["shape"], result["fidelity"], result["fidelity_held_out"]) == ("line", 1, 1)
+
+
+def test_umap_leaves_the_callers_thread_count_alone():
+    """In a new process, since numba starts only once."""
+    script = (
+        "import numpy, torch; from cogex.analyze.backends import Backend; "
+        "Backend().umap(numpy.random.default_rng(0).random((30, 4)), 5, 0.1, 0); "
+        "print(torch.get_num_threads())"
+    )
+    env = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env).strip() == b"1"
 
 
 @pytest.fixture
