@@ -9,14 +9,15 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[extract,dev]"
+	$(BIN)/pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable ".[extract,dev]"
 	touch $@
 
 demo: install
 	$(BIN)/cogex demo
 
+# A process on each core, with one thread each: torch's threads crawl when they share a core.
 test: install
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The repository's root is the package, and mypy and import-linter find packages by folder name.
 # So both run beside a folder named cogex that links to the sources.
