@@ -13,6 +13,7 @@ from cogex.questions.prompts import default_template
 from cogex.questions.read import read_questions
 from cogex.questions.splits import resolve_split, scored_split
 from cogex.schemas.errors import CogexError, QuestionsError, SettingsError, StoreError
+from cogex.schemas.layout import ANSWERS
 from cogex.schemas.notes import note
 from cogex.schemas.questions import SPLITS, QuestionSet
 from cogex.schemas.reading import DataSettings
@@ -232,4 +233,28 @@ def check_askable(work: Sequence[Work]) -> None:
             raise QuestionsError(
                 f"strategies: {item.data.name} holds statements, which only verdict can ask. "
                 f"Give {item.name} a `datasets:` list without it."
+            )
+
+
+def check_baseline(baseline: str, checkpoint: str, possible: Sequence[WantedWork]) -> None:
+    """Refuse a baseline that is none of a checkpoint's runs on a dataset that it answers.
+
+    Args:
+        possible: the checkpoint's work, for each use of chat templates that the study leaves open.
+    """
+    run_names: dict[str, set[str]] = {}
+    steered_datasets = set()
+    for wanted in possible:
+        for item in wanted.work:
+            if isinstance(item, Run) and item.kind == ANSWERS:
+                run_names.setdefault(item.data.name, set()).add(item.name)
+        steered_datasets.update(run.data.name for _, run in wanted.steering)
+
+    baseline_run, _, _ = baseline.partition("/")
+    for dataset, names in run_names.items():
+        # A steered run's name is not known until its direction has been fitted.
+        if baseline_run not in names and dataset not in steered_datasets:
+            raise SettingsError(
+                f"baseline: {baseline!r} is no run of {checkpoint} on {dataset}. Its runs are: "
+                f"{', '.join(sorted(names))}."
             )

@@ -1,7 +1,6 @@
 """Run a study: each checkpoint's missing model work, then the analyses and the report."""
 
 import contextlib
-import itertools
 import logging
 import os
 from collections.abc import Sequence
@@ -133,12 +132,18 @@ def _check_work(study: Study, datasets: Sequence[QuestionSet], folder: Path) -> 
     """Refuse work that cannot be done on its data, before any model runs."""
     # The runs' default names depend on the use of chat templates, which may not be decided yet.
     chats = [False, True] if study.chat is None else [study.chat]
-    for checkpoint, chat in itertools.product(study.checkpoints, chats):
-        wanted = planning.wanted_work(study, checkpoint, datasets, chat, lambda _: None)
-        planning.check_askable(wanted.work)
-        for entry, unsteered in wanted.steering:
-            directions = planning.resolve_path(folder, entry.directions)
-            steering.check(unsteered, entry.steering(), directions)
+    for checkpoint in study.checkpoints:
+        possible = [
+            planning.wanted_work(study, checkpoint, datasets, chat, lambda _: None)
+            for chat in chats
+        ]
+        for wanted in possible:
+            planning.check_askable(wanted.work)
+            for entry, unsteered in wanted.steering:
+                directions = planning.resolve_path(folder, entry.directions)
+                steering.check(unsteered, entry.steering(), directions)
+        if study.baseline is not None:
+            planning.check_baseline(study.baseline, checkpoint.name, possible)
 
 
 def _do_model_work(

@@ -42,6 +42,16 @@ NESTED = "k0: &k0 [a, b]\n" + "".join(
             "strategies[1]: its run of toy is named 'magic'",
         ),
         (BASE + "strategies: [magic, {strategy: magic, name: Magic}]", "differs only in case"),
+        (
+            BASE + "baseline: zeroshot",
+            "baseline: 'zeroshot' is no run of model on toy. Its runs are: direct, likelihood, "
+            "zero-shot.",
+        ),
+        (
+            "checkpoints: [./a, ./b]\ndatasets: [toy.jsonl]\nbaseline: magic\n"
+            "strategies: [direct, {strategy: magic, checkpoints: a}]",
+            "baseline: 'magic' is no run of b on toy. Its runs are: direct.",
+        ),
         (BASE + "ablations: [{drop: 0}]", "ablations[0].drop: `drop`"),
         (BASE + "extract: {template: '{question}'}", "extract.template: "),
         (BASE + "datasets: [other.jsonl]", "line 3: 'datasets' is given twice"),
@@ -69,6 +79,23 @@ def test_a_fault_is_named_by_its_key_before_any_work(text, message, cli, tmp_pat
     assert result.exit_code == 1
     assert message in result.stderr
     assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "baseline"),
+    [
+        ("repeated", "repeated/majority"),
+        ("{strategy: magic, chat: true}", "magic"),
+        ("{strategy: magic, chat: true}", "magic_chat"),
+    ],
+)
+def test_a_baseline_may_be_a_measure_or_have_a_name_that_depends_on_chat(
+    strategy, baseline, tmp_path
+):
+    planted.jsonl(tmp_path / "toy.jsonl", planted.questions())
+    (tmp_path / "study.yaml").write_text(f"{BASE}strategies: [{strategy}]\nbaseline: {baseline}")
+    outcome = run_study(tmp_path / "study.yaml", dry_run=True)
+    assert list(outcome.missing) == ["model"]
 
 
 def test_entries_share_a_name_if_they_agree_or_never_meet_in_a_store(tmp_path):
