@@ -135,9 +135,9 @@ def _when_read(probe: Record) -> str:
     target, first, ahead = probe["target"], probe["signal_from"], probe["beats_words_from"]
     if first is None:
         return f"No probe is shown to read the {target}."
-    lead = "but is not shown to beat a classifier of the words so far"
+    lead = "but is not shown to beat the words alone"
     if ahead is not None:
-        lead = f"and beats a classifier of the words so far at step {ahead:.0f}"
+        lead = f"and beats the words alone at step {ahead:.0f}"
     return f"A probe can read the {target} as early as step {first:.0f}, {lead}."
 
 
