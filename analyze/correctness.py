@@ -15,12 +15,12 @@ from cogex.questions.splits import FOLDS, resolve_split
 from cogex.schemas.analysis import ANALYSIS
 from cogex.schemas.errors import DamagedStoreError, QuestionsError
 from cogex.schemas.notes import note, with_notes
+from cogex.schemas.options import PROMPT_LAST, REPLY_LAST
 from cogex.schemas.questions import QuestionSet
 from cogex.store.lazy import require_finished
 from cogex.store.questions import stored_questions
 from cogex.store.reading import Source, as_tree, runs, view_names
 
-PROMPT_LAST, REPLY_LAST = "prompt-last", "reply-last"
 #: By pooling, where a probe reads the activations.
 _PLACES = {PROMPT_LAST: "the prompt", REPLY_LAST: "the reply's end"}
 #: The fewest right replies, and the fewest wrong ones, to fit on and to score: one for each fold.

@@ -11,6 +11,8 @@ Precision = Literal["full", "native"]
 Quantize = Literal["nf4"]
 #: What can be read of a conversation, or of a run's reply.
 ReplyPooling = Literal["prompt-last", "reply-last", "reply-mean", "steps", "tokens"]
+PROMPT_LAST: ReplyPooling = "prompt-last"
+REPLY_LAST: ReplyPooling = "reply-last"
 Pooling = Literal["last", "mean", "choice-last", ReplyPooling]
 #: The poolings that keep any number of positions of an example.
 POSITION_POOLINGS: tuple[Pooling, ...] = ("steps", "tokens")

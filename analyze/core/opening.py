@@ -16,7 +16,7 @@ from cogex.questions.replays import has_reply, replies_name, reply_places
 from cogex.schemas.errors import StoreError
 from cogex.schemas.layout import ANSWERS, HEAD
 from cogex.schemas.notes import captured, note
-from cogex.schemas.options import ReplyPooling
+from cogex.schemas.options import PROMPT_LAST, ReplyPooling
 from cogex.schemas.questions import Question, QuestionSet
 from cogex.store.corrections import match_rows
 from cogex.store.questions import question_variables, stored_questions
@@ -24,7 +24,6 @@ from cogex.store.reading import Source, as_tree, holds_replies, runs, view_names
 
 log = logging.getLogger(__name__)
 
-_PROMPT_LAST = "prompt-last"
 #: The settings of a run that say how its prompts were made.
 _PROMPT_SETTINGS = ("chat", "system", "chat_option", "thought_closing", "prefill")
 
@@ -114,9 +113,9 @@ def _replies_node(tree: xr.DataTree, name: str, origin: _Origin, view: str | Non
     replies = labelled_replies(data, origin.run, run)
     stored = tree.children.get(name)
 
-    wants_prompt = view == _PROMPT_LAST or (view is None and not (stored and "hidden" in stored))
+    wants_prompt = view == PROMPT_LAST or (view is None and not (stored and "hidden" in stored))
     if stored is not None:
-        has_prompt = _PROMPT_LAST in view_names(stored)
+        has_prompt = PROMPT_LAST in view_names(stored)
         if not wants_prompt or "hidden" not in run or (has_prompt and view):
             if view is None and "pooling" in stored.attrs:
                 log.info(f"{name} is read with the pooling {stored.attrs['pooling']}.")
@@ -144,7 +143,7 @@ def _from_prompts(data: QuestionSet, run: xr.Dataset, replies: QuestionSet) -> x
         ("layer", "question", "choice", "feature"), hidden[:, :, None]
     )
     settings = {key: run.attrs[key] for key in _PROMPT_SETTINGS if key in run.attrs}
-    attrs = settings | {"pooling": _PROMPT_LAST, "question_count": len(examples)}
+    attrs = settings | {"pooling": PROMPT_LAST, "question_count": len(examples)}
     return xr.Dataset(variables, {"layer": run["depth"].values, "question": variables["id"]}, attrs)
 
 
