@@ -1,4 +1,4 @@
-# A study of three sizes of one model. It needs no GPU.
+# The study of three sizes of one model, in docs/results.md. It needs no GPU.
 #   cogex run examples/sizes.yaml -o sizes-study
 title: What SmolLM2-Instruct knows and says, at three sizes
 
