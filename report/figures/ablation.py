@@ -47,7 +47,7 @@ def _draw_accuracy(chart: Chart, trials: xr.Dataset) -> None:
     places = _name_trials(chart, trials)
     whole = float(trials["whole_accuracy"][0])
     series = "skipped; 95% interval\nof the change"
-    interval = whole + trials["change_interval"]
+    interval = whole + trials["change_adjusted_interval"]
     chart.dots(series, places, trials["ablated_accuracy"], interval, color=BLUE, ms=5)
     chart.level("whole model", whole, color=BLACK, ls="--")
     chart.chance(float(trials["guess"][0]))

@@ -76,7 +76,7 @@ def _draw(chart: Chart, sweep: xr.Dataset, measure: str) -> None:
     _draw_random(chart, sweep, values, sweep[f"{measure}_random"].values)
 
     series = "with 95% interval of the change"
-    interval = unsteered + sweep[f"{measure}_change_interval"].values
+    interval = unsteered + sweep[f"{measure}_change_adjusted_interval"].values
     for doses, draw in ((on_scale, chart.line), (~on_scale, chart.dots)):
         if doses.any():
             draw(

@@ -146,7 +146,7 @@ def _damage_tables(subject: str, record: Record) -> Iterator[ReportTable]:
             f"{subject}: predicted against measured damage ({run}, {trials[0]['asked']} "
             f"questions; angles from {record['predicted_from']})"
         )
-        keys = ["skipped", "predicted", "kl", "change", "change_interval"]
+        keys = ["skipped", "predicted", "kl", "change", "change_adjusted_interval"]
         yield ReportTable.of(title, trials, keys, _HEADINGS)
 
 

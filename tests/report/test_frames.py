@@ -51,7 +51,7 @@ def test_the_frames_hold_every_number_that_a_figure_draws(kind, results):
     held = held_numbers(frames)
     if kind == "damage":  # The interval of the change is drawn around the whole model's accuracy.
         trials = frames["trial"]
-        ends = trials[["change_interval_low", "change_interval_high"]]
+        ends = trials[["change_adjusted_interval_low", "change_adjusted_interval_high"]]
         held = np.append(held, ends.add(trials["whole_accuracy"], axis=0))
     # The other figures of `probe` need a probe of replies, which this result is not.
     for name in ["layers"] if kind == "probe" else declared()[kind].figures:

@@ -42,6 +42,21 @@ def test_verdicts_are_counted_one_by_one_and_accuracy_by_question(tmp_path):
     assert len(cogex.to_frames(cogex.dose_response(_tree(tmp_path)))["dose"]) == 2
 
 
+def test_the_figure_draws_the_intervals_that_allow_for_the_strengths_tried(tmp_path):
+    tree = _tree(tmp_path)
+    fitted = tree["toy/steering/fitted"].to_dataset(inherit=False)
+    for strength in (1, 2):
+        how = fitted.attrs["steering"] | {"action": "add", "strength": strength}
+        tree[f"toy/steering/added-{strength}"] = fitted.assign_attrs(steering=how)
+    result = cogex.dose_response(tree)
+    adjusted = result["toy"]["accuracy_change_adjusted_interval"].values[1]
+    assert adjusted[0] < result["toy"]["accuracy_change_interval"].values[1, 0]
+
+    accuracy = cogex.plot(result).axes[0]
+    bars = [marks for marks in accuracy.collections if hasattr(marks, "get_segments")]
+    np.testing.assert_allclose(bars[-1].get_segments()[-1][:, 1], 0.5 + adjusted)
+
+
 def test_a_store_without_steered_runs_names_the_command(tmp_path):
     with pytest.raises(StoreError, match="cogex steer"):
         cogex.dose_response(planted.store(tmp_path, DATA))
