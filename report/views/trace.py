@@ -138,7 +138,12 @@ def _when_read(probe: Record) -> str:
     lead = "but is not shown to beat the words alone"
     if ahead is not None:
         lead = f"and beats the words alone at step {ahead:.0f}"
-    return f"A probe can read the {target} as early as step {first:.0f}, {lead}."
+    scored = [point for point in probe["by_step"] if point["probe"] is not None]
+    with_signal = [point for point in scored if point["has_signal"]]
+    return (
+        f"A probe of the {target} has a signal at {len(with_signal)} of {len(scored)} steps, first "
+        f"at step {first:.0f} ({percent(with_signal[0]['probe'])} right), {lead}."
+    )
 
 
 def _exit_finding(record: Record) -> str:

@@ -67,7 +67,8 @@ def test_replies_that_state_no_answer_are_counted(tmp_path):
 
 @pytest.mark.parametrize("appears_at", [1, 4])
 def test_a_signal_that_appears_at_a_step_is_found_there(tmp_path, appears_at):
-    result = trace(signal_store(tmp_path / "store", appears_at))
+    tree = cogex.trace(signal_store(tmp_path / "store", appears_at))
+    result = tree[NAME].to_dataset()
     right = result.sel(RIGHT)
     assert right["signal_from"] == right["beats_words_from"] == appears_at
     assert right["has_signal_by_step"].values.tolist() == [k >= appears_at for k in range(6)]
@@ -75,6 +76,11 @@ def test_a_signal_that_appears_at_a_step_is_found_there(tmp_path, appears_at):
     assert right["selected_layer"] == 1
     assert right["probe_by_step"].sel(step=appears_at) > 0.9
     assert result["signal_from"].sel(FINAL).isnull()
+
+    printed = " ".join(repr(cogex.show(tree)).split())
+    accuracy = right["probe_by_step"].sel(step=appears_at).item()
+    assert f"has a signal at {6 - appears_at} of 5 steps" in printed
+    assert f"first at step {appears_at} ({accuracy:.0%} right), and beats the words" in printed
 
 
 def test_noise_is_rejected_about_one_time_in_twenty_and_not_called_a_signal(tmp_path):
