@@ -9,7 +9,7 @@ checkpoints:
 
 # Without a network, put the benchmark's own files in a folder of its name beside this file.
 datasets:
-  - {data: arc-challenge, limit: {train: 60, validation: 0, test: 60}}
+  - {data: arc-challenge, limit: {train: 60, validation: 0, test: 120}}
 
 # Replies are sampled as the model's card advises.
 strategies:
