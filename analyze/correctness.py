@@ -15,7 +15,7 @@ from cogex.questions.splits import FOLDS, resolve_split
 from cogex.schemas.analysis import ANALYSIS
 from cogex.schemas.errors import DamagedStoreError, QuestionsError
 from cogex.schemas.notes import note, with_notes
-from cogex.schemas.options import PROMPT_LAST, REPLY_LAST
+from cogex.schemas.options import PROMPT_LAST, REPLY_LAST, ReplyPooling
 from cogex.schemas.questions import QuestionSet
 from cogex.store.lazy import require_finished
 from cogex.store.questions import stored_questions
@@ -69,7 +69,7 @@ def correctness(
     return by_dataset("correctness", tree, results)
 
 
-def readings(dataset: xr.DataTree) -> list[tuple[str, str]]:
+def readings(dataset: xr.DataTree) -> list[tuple[str, ReplyPooling]]:
     """List each run that wrote replies to every split, with each pooling that can be read of it."""
     pairs = []
     for name, run in runs(dataset).items():

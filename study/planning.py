@@ -243,7 +243,7 @@ def check_baseline(baseline: str, checkpoint: str, possible: Sequence[WantedWork
         possible: the checkpoint's work, for each use of chat templates that the study leaves open.
     """
     run_names: dict[str, set[str]] = {}
-    steered_datasets = set()
+    steered_datasets: set[str] = set()
     for wanted in possible:
         for item in wanted.work:
             if isinstance(item, Run) and item.kind == ANSWERS:
