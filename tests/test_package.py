@@ -1,7 +1,10 @@
-"""The package as a whole: what it imports and documents."""
+"""The package as a whole: what it ships, imports and documents."""
 
+import shutil
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
 
 import planted
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import cogex
 from cogex.cli import main
 
+ROOT = Path(__file__).parent.parent
 _WITHOUT_TORCH = """
 import sys
 from importlib.machinery import PathFinder
@@ -23,6 +27,29 @@ def python(*args, cwd):
     return subprocess.run(
         [sys.executable, *map(str, args)], capture_output=True, text=True, cwd=cwd
     )
+
+
+def test_the_wheel_holds_every_file_of_the_source(tmp_path):
+    """The other tests use an editable install, which finds files that setup.cfg does not list."""
+    source = tmp_path / "source"
+    for marker in ROOT.glob("*/__init__.py"):
+        folder = marker.parent
+        shutil.copytree(folder, source / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in [*ROOT.glob("*.py"), ROOT / "py.typed", ROOT / "data_catalog.yaml"]:
+        shutil.copy(file, source)
+    files = [path for path in source.rglob("*") if path.is_file()]
+    expected = {f"cogex/{file.relative_to(source).as_posix()}" for file in files}
+
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    script = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    built = python("-c", script, cwd=source)
+    assert built.returncode == 0, built.stderr
+
+    (wheel,) = source.glob("dist/*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = {name for name in archive.namelist() if name.startswith("cogex/")}
+    assert shipped == expected
 
 
 def test_help_imports_no_numeric_library(tmp_path):
