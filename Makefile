@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL ?= $(BIN)/pip install --quiet
-SOURCES := __init__.py cli.py analyze commands extract questions report schemas store study
+SOURCES := __init__.py cli.py analyze commands extract planning questions report schemas store study
 
 .PHONY: install demo test test-quick lint docs benchmark check-gpu
 

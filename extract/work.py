@@ -8,8 +8,8 @@ from cogex.extract.execution.run import run_jobs
 from cogex.extract.jobs.building import make_jobs
 from cogex.extract.jobs.disk import check_room
 from cogex.extract.model.checkpoint import Checkpoint, NameOrPath
-from cogex.extract.planning import WorkPlan, extractions
-from cogex.extract.replaying import reply_extractions
+from cogex.planning.remaining import WorkPlan, extractions
+from cogex.planning.replaying import reply_extractions
 from cogex.questions.asking import check_askable, usual_runs, usual_split
 from cogex.questions.prompts import check_template
 from cogex.questions.read import read_questions

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cogex.extract.planning import WorkPlan
-from cogex.extract.replaying import reply_extractions
+from cogex.planning.remaining import WorkPlan
+from cogex.planning.replaying import reply_extractions
 from cogex.schemas.errors import (
     MissingExtraError,
     ModelError,

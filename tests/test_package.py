@@ -8,6 +8,7 @@ from pathlib import Path
 
 import planted
 import pytest
+import tiny
 
 import cogex
 from cogex.cli import main
@@ -78,6 +79,28 @@ def test_analyses_need_no_torch_and_extraction_names_its_extra(tmp_path):
     assert answer.returncode == 1
     assert answer.stderr.startswith("Error:")
     assert 'pip install ".[extract]"' in answer.stderr
+
+
+@pytest.mark.slow
+def test_a_finished_study_is_reported_again_without_torch(tmp_path):
+    tiny.save(tmp_path / "model")
+    planted.jsonl(tmp_path / "toy.jsonl", planted.questions(train=10, test=5))
+    (tmp_path / "study.yaml").write_text(
+        """
+        checkpoints: [./model]
+        datasets: [toy.jsonl]
+        strategies: [direct]
+        trace: {strategy: zero-shot, max_new_tokens: 3}
+        method: pca
+        analyses: none
+        """
+    )
+    report = cogex.run_study(tmp_path / "study.yaml").report
+    report.unlink()
+    shutil.rmtree(tmp_path / "study/cache")
+    again = python("-c", _WITHOUT_TORCH, "run", "study.yaml", cwd=tmp_path)
+    assert again.returncode == 0, again.stderr
+    assert "could not be checked" in report.read_text(encoding="utf-8")
 
 
 def test_every_public_name_is_documented():

@@ -14,7 +14,7 @@ from cogex.extract.jobs.replies import RepliesJob, survey_key
 from cogex.extract.jobs.states import StatesJob
 from cogex.extract.jobs.transcribing import Survey
 from cogex.extract.model.checkpoint import Checkpoint
-from cogex.extract.planning import PlannedWork
+from cogex.planning.remaining import PlannedWork
 from cogex.questions.imported import ImportedRun
 from cogex.schemas.work import Extraction
 from cogex.store.steps import Step

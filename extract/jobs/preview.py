@@ -17,7 +17,7 @@ from cogex.extract.model.checkpoint import Checkpoint
 from cogex.extract.model.sites import FoundSite
 from cogex.extract.model.weights import loading
 from cogex.extract.model.weights.quantization import saved_method
-from cogex.extract.planning import WorkPlan
+from cogex.planning.remaining import WorkPlan
 from cogex.schemas.errors import DamagedStoreError, StoreError, StoreMismatchError
 from cogex.schemas.layout import ModelRecord
 from cogex.schemas.work import Extraction

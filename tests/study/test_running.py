@@ -144,7 +144,7 @@ def test_additions_cost_only_themselves_and_a_failure_loses_no_other(again, cli)
 def forbid_model_work(monkeypatch):
     """Make all that needs torch fail to import, as it does where torch is not installed."""
     for name in list(sys.modules):
-        if name.startswith("cogex.extract.") and name != "cogex.extract.planning":
+        if name.startswith("cogex.extract."):
             monkeypatch.setitem(sys.modules, name, None)
 
 

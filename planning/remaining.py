@@ -1,8 +1,8 @@
 """Work out what is left of some work, and whether it matches what a store has.
 
 This is the one planner, for the commands, the dry run and studies. It needs neither torch nor the
-model, so whatever it refuses is refused before a model loads. `jobs/building.py` turns its tasks
-into jobs.
+model, so whatever it refuses is refused before a model loads. `extract/jobs/building.py` turns its
+tasks into jobs.
 """
 
 import functools

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from cogex.extract.planning import extractions
+from cogex.planning.remaining import extractions
 from cogex.questions.replays import has_reply, replies_dataset, replies_name
 from cogex.schemas.errors import DamagedStoreError, QuestionsError, SettingsError, StoreError
 from cogex.schemas.layout import check_name
